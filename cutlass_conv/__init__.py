@@ -1,0 +1,48 @@
+"""A drop-in PyTorch convolution on CUTLASS implicit-GEMM kernels."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that generating kernels never imports torch.
+_EXPORTS = {
+    "errors": (
+        "CompileError",
+        "DeviceError",
+        "FallbackWarning",
+        "SimulatorError",
+        "ToolchainError",
+        "UnsupportedError",
+    ),
+    "problem": ("output_size",),
+    "ops.context": ("simulate", "strict", "trace"),
+    "ops.functional": (
+        "conv1d",
+        "conv2d",
+        "conv2d_input",
+        "conv2d_weight",
+        "conv_transpose2d",
+        "convolution",
+        "convolution_backward",
+    ),
+    "ops.layout": ("to_krsc", "to_nchw", "to_nhwc"),
+    "nn.modules": ("CutlassConv1d", "CutlassConv2d", "CutlassConvTranspose2d"),
+    "nn.conversion": ("convert", "revert"),
+    "tools.comparison": ("compare",),
+    "tools.explanation": ("explain",),
+    "tools.warming": ("warmup",),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

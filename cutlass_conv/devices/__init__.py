@@ -1,0 +1,1 @@
+"""Where kernels run: a GPU through cuda-python, or the PTX simulator."""

@@ -1,0 +1,60 @@
+"""Running builds side by side, and saying what is being built."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from cutlass_conv.generator.spec import KernelSpec
+
+T = TypeVar("T")
+_current = threading.local()
+
+
+def announce(what: str, seconds: int) -> None:
+    """Tell the user, on stderr, why they are about to wait. Cached work is never announced."""
+    if os.environ.get("CUTLASS_CONV_QUIET", "0") == "0":
+        position = getattr(_current, "position", "")
+        sys.stderr.write(f"cutlass_conv: {position}building {what} (about {seconds} s, once)\n")
+        sys.stderr.flush()
+
+
+def in_parallel(
+    work: Callable[[KernelSpec], T], specs: Sequence[KernelSpec], jobs: int | None = None
+) -> list[T]:
+    """`work` on each spec, slowest first, as many at once as cores and memory allow."""
+    if len(specs) <= 1:
+        return [work(spec) for spec in specs]
+    order = sorted(range(len(specs)), key=lambda i: -specs[i].build_seconds)
+
+    def numbered(place: int, spec: KernelSpec) -> T:
+        _current.position = f"[{place}/{len(specs)}] "
+        return work(spec)
+
+    pool = ThreadPoolExecutor(jobs or job_count(max(spec.build_bytes for spec in specs)))
+    try:
+        futures = {i: pool.submit(numbered, place, specs[i]) for place, i in enumerate(order, 1)}
+        return [futures[i].result() for i in range(len(specs))]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def job_count(bytes_per_job: int) -> int:
+    return max(1, min(len(os.sched_getaffinity(0)), available_memory() // bytes_per_job))
+
+
+def available_memory(proc: Path = Path("/proc"), cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Bytes that compilers may take: what the machine has free, within a container's limit."""
+    fields = dict(line.split(":") for line in (proc / "meminfo").read_text().splitlines())
+    free = int(fields["MemAvailable"].split()[0]) * 1024
+    try:
+        limit = int((cgroup / "memory.max").read_text())
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return min(free, limit - int(used["anon"]))
+    except (OSError, ValueError, KeyError):  # no container, or its limit reads "max"
+        return free

@@ -1,0 +1,1 @@
+"""The PyTorch side: operators, autograd and the functional API."""

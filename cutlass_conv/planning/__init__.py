@@ -1,0 +1,1 @@
+"""From tensor metadata to a list of launches. Pure Python: nothing is compiled here."""

@@ -1,0 +1,207 @@
+"""One convolution as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+Pair = tuple[int, int]
+
+
+class Pass(Enum):
+    FPROP = "fprop"
+    DGRAD = "dgrad"
+    WGRAD = "wgrad"
+
+
+class DType(Enum):
+    """How operands are stored and multiplied. TF32 is stored as fp32."""
+
+    F16 = "f16"
+    BF16 = "bf16"
+    TF32 = "tf32"
+    F32 = "f32"
+    F64 = "f64"
+
+    @property
+    def size(self) -> int:
+        return {"f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "f64": 8}[self.value]
+
+    @property
+    def vector(self) -> int:
+        """Elements in a 16-byte access."""
+        return 16 // self.size
+
+    @property
+    def storage(self) -> DType:
+        return DType.F32 if self is DType.TF32 else self
+
+    @property
+    def accumulator(self) -> DType:
+        return DType.F64 if self is DType.F64 else DType.F32
+
+
+class Activation(IntEnum):
+    """The last step of an epilogue. The values are those of `Activation` in `epilogue.h`."""
+
+    NONE = 0
+    RELU = 1
+    RELU6 = 2
+    LEAKY_RELU = 3
+    SILU = 4
+    GELU = 5
+    HARDSWISH = 6
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis: output `o` and tap `t` meet input `o * stride - pad + t * dilation`.
+
+    Inputs outside `range(size)` are zero. The padding after the input is implied by `out`, so it
+    may differ from `pad`.
+    """
+
+    size: int
+    out: int
+    taps: int
+    stride: int = 1
+    pad: int = 0
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        """Inputs from the first tap to the last, both included."""
+        return (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Y[n, p, q, k] = sum of X[n, h, w, c] * W[k, r, s, c] over r, s and the c of k's group.
+
+    All three passes, and a transposed convolution, are described from this forward view.
+    """
+
+    n: int
+    c: int
+    k: int
+    rows: Axis
+    columns: Axis
+    groups: int = 1
+    dtype: DType = DType.F16
+
+    @property
+    def c_per_group(self) -> int:
+        return self.c // self.groups
+
+    @property
+    def k_per_group(self) -> int:
+        return self.k // self.groups
+
+    @property
+    def taps(self) -> int:
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def input_pixels(self) -> int:
+        return self.n * self.rows.size * self.columns.size
+
+    @property
+    def output_pixels(self) -> int:
+        return self.n * self.rows.out * self.columns.out
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.c_per_group == 1
+
+    @property
+    def is_strided(self) -> bool:
+        return self.rows.stride > 1 or self.columns.stride > 1
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates in any one pass, padding included."""
+        return self.output_pixels * self.k * self.c_per_group * self.taps
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs
+
+    @property
+    def fewest_bytes(self) -> int:
+        """Bytes that a pass moves if it touches X, W and Y once each."""
+        weights = self.k * self.c_per_group * self.taps
+        elements = self.input_pixels * self.c + weights + self.output_pixels * self.k
+        return elements * self.dtype.size
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def per_axis(value: int | Sequence[int], name: str, axes: int = 2) -> tuple[int, ...]:
+    """One value for each spatial axis. A number or a list of one applies to them all."""
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) == 1:
+        return values * axes
+    if len(values) != axes:
+        raise RuntimeError(
+            f"expected {name} to be a single integer or a list of {axes} values, got {list(values)}"
+        )
+    return values
+
+
+def output_extent(size: int, taps: int, stride: int, total_pad: int, dilation: int) -> int:
+    return (size + total_pad - dilation * (taps - 1) - 1) // stride + 1
+
+
+def output_size(
+    input_size: Sequence[int],
+    weight_size: Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | str | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+) -> tuple[int, ...]:
+    """The shape of `conv2d`'s result for an NCHW (or CHW) input and a KCRS weight.
+
+    >>> output_size((32, 64, 28, 28), (128, 64, 3, 3), stride=2, padding=1)
+    (32, 128, 14, 14)
+    """
+    shapes = f"input {list(input_size)}, weight {list(weight_size)}"
+    if len(input_size) not in (3, 4) or len(weight_size) != 4:
+        raise RuntimeError(f"expected a 3D or 4D input and a 4D weight, got {shapes}")
+    strides, dilations = per_axis(stride, "stride"), per_axis(dilation, "dilation")
+    if isinstance(padding, str):
+        before, after = named_padding(padding, weight_size[2:], strides, dilations)
+    else:
+        before = after = per_axis(padding, "padding")
+    if min(*strides, *dilations) < 1 or min(before) < 0:
+        raise RuntimeError(
+            f"stride {strides} and dilation {dilations} must be positive, and padding {before} "
+            f"must not be negative ({shapes})"
+        )
+    out = [
+        output_extent(
+            input_size[i - 2], weight_size[i + 2], strides[i], before[i] + after[i], dilations[i]
+        )
+        for i in range(2)
+    ]
+    if min(out) < 1:
+        raise RuntimeError(f"the filter is larger than the padded input ({shapes})")
+    return (*input_size[:-3], weight_size[0], *out)
+
+
+def named_padding(
+    name: str, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The padding before and after each axis for "valid" or "same". An odd one out goes after."""
+    if name not in ("valid", "same"):
+        raise RuntimeError(f"invalid padding string {name!r}: use 'valid' or 'same'")
+    if name == "same" and any(stride != 1 for stride in strides):
+        raise RuntimeError(f"padding='same' is not supported with stride {list(strides)}")
+    totals = [d * (t - 1) if name == "same" else 0 for t, d in zip(taps, dilations, strict=False)]
+    return tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
