@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -18,6 +19,7 @@ from platformdirs import user_cache_path
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
+_choosing_private = threading.Lock()
 
 
 def cache_folder() -> Path:
@@ -41,12 +43,16 @@ def entry(name: str, key: Iterable[str], make: Callable[[Path], object]) -> Path
         if _is_whole(folder):
             return folder
         for leftover in (folder, draft):
-            shutil.rmtree(leftover, ignore_errors=True)
+            _remove(leftover)
         draft.mkdir(mode=0o700)
         try:
             make(draft)
             manifest = {"version": FORMAT_VERSION, "sha256": _checksums(draft)}
             (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+            # Entries hold code that is loaded, so only their maker may write them. The root's mode
+            # says who may read them: an image may be built by one user and run by another.
+            for path in (*draft.iterdir(), draft):
+                path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -57,8 +63,14 @@ def entries() -> list[Path]:
     return sorted(path.parent for path in cache_folder().glob(f"[!.]*/{_MANIFEST}"))
 
 
+def _remove(path: Path) -> None:
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def _checksums(folder: Path) -> dict[str, str]:
-    files = (path for path in sorted(folder.iterdir()) if path.name != _MANIFEST)
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and path.name != _MANIFEST)
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
@@ -75,12 +87,13 @@ def _writable(root: Path) -> Path:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
     except OSError as error:
-        return _stand_in(root, error.strerror)
+        with _choosing_private:
+            return _private_folder(root, error.strerror)
     return root
 
 
 @cache
-def _stand_in(root: Path, reason: str | None) -> Path:
+def _private_folder(root: Path, reason: str | None) -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="cutlass_conv-")), os.getpid()
     atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
     warnings.warn(

@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,11 @@ from cutlass_conv.generator.spec import KernelSpec
 
 T = TypeVar("T")
 _current = threading.local()
+# For cgroups v2 and v1: the file with the limit, that with the usage, and the usage's name in it.
+_CGROUP_MEMORY = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
 
 
 def announce(what: str, seconds: int) -> None:
@@ -39,6 +45,8 @@ def in_parallel(
     pool = ThreadPoolExecutor(jobs or job_count(max(spec.build_bytes for spec in specs)))
     try:
         futures = {i: pool.submit(numbered, place, specs[i]) for place, i in enumerate(order, 1)}
+        for future in as_completed(futures.values()):
+            future.result()  # A failure should not wait for the whole queue.
         return [futures[i].result() for i in range(len(specs))]
     finally:
         pool.shutdown(cancel_futures=True)
@@ -52,9 +60,8 @@ def available_memory(proc: Path = Path("/proc"), cgroup: Path = Path("/sys/fs/cg
     """Bytes that compilers may take: what the machine has free, within a container's limit."""
     fields = dict(line.split(":") for line in (proc / "meminfo").read_text().splitlines())
     free = int(fields["MemAvailable"].split()[0]) * 1024
-    try:
-        limit = int((cgroup / "memory.max").read_text())
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        return min(free, limit - int(used["anon"]))
-    except (OSError, ValueError, KeyError):  # no container, or its limit reads "max"
-        return free
+    for limit, usage, name in _CGROUP_MEMORY:
+        with suppress(OSError, ValueError, KeyError):  # no container, or its limit reads "max"
+            used = dict(line.split() for line in (cgroup / usage).read_text().splitlines())
+            return min(free, int((cgroup / limit).read_text()) - int(used[name]))
+    return free

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,11 @@ OWN_HEADERS = Path(__file__).parent / "include"
 _INSTALL_NVCC = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]>=13,<14', or set CUDA_HOME"
 # The first nvcc release for each architecture; CUTLASS needs 12.0 for the rest.
 _OLDEST_NVCC = {100: (12, 8), 120: (12, 8)}
+_INSTALL_GXX = "install g++ (apt install g++, or dnf install gcc-c++), or set CXX to its path"
+# nvcc would add these to its flags, and so change a build but not its cache key.
+_HIDDEN_FLAGS = {"NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"}
+# nvcc splits a path at commas and passes it through a shell. CPATH reaches g++ untouched.
+_AWKWARD_INCLUDE = re.compile(r"-I.*[',\"$`\\]")
 
 
 @dataclass(frozen=True)
@@ -31,19 +37,39 @@ class Compiler:
     def run(self, arguments: Sequence[str | Path], folder: Path) -> str:
         """Compile inside `folder`, and return what the compiler printed."""
         command = [str(self.path), *map(str, arguments)]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        env = {name: value for name, value in os.environ.items() if name not in _HIDDEN_FLAGS}
+        if awkward := [word for word in command if _AWKWARD_INCLUDE.match(word)]:
+            folders = [*(word.removeprefix("-I") for word in awkward), env.get("CPATH")]
+            env["CPATH"] = os.pathsep.join(filter(None, folders))
+        done = subprocess.run(
+            [word for word in command if word not in awkward],
+            cwd=folder,
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
         output = done.stdout + done.stderr
-        if done.returncode != 0:
-            raise CompileError(
-                f"{self.path.name} failed with status {done.returncode}:\n"
-                f"{shlex.join(command)}\n{output[:6000]}"
+        if done.returncode == 0:
+            return output
+        details = f"{shlex.join(command)}\n{output[:6000]}"
+        if "unsupported GNU version" in output:
+            raise ToolchainError(
+                f"nvcc {self.version} does not support this g++: install an older one, and set CXX "
+                f"to its path.\n{details}"
             )
-        return output
+        # nvcc runs its stages through a shell, which reports a signal as 128 more.
+        if done.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            raise CompileError(
+                f"{self.path.name} was killed, most likely for lack of memory: free some, or build "
+                f"fewer kernels at once.\n{details}"
+            )
+        raise CompileError(f"{self.path.name} failed with status {done.returncode}:\n{details}")
 
 
 def find_nvcc(arch: Arch | None = None) -> Compiler:
     """nvcc from the package's own dependencies, else from CUDA_HOME, else from PATH."""
-    path = next((path for path in _nvcc_candidates() if os.access(path, os.X_OK)), None)
+    path = next((path.absolute() for path in _nvcc_candidates() if shutil.which(path)), None)
     if path is None:
         raise ToolchainError(f"nvcc was not found, and kernels need it: {_INSTALL_NVCC}")
     found = re.search(r"V(\d+\.\d+\.\d+)", _version_text(path))
@@ -60,18 +86,21 @@ def find_nvcc(arch: Arch | None = None) -> Compiler:
 def find_host_compiler() -> Compiler:
     """The g++ that nvcc, the kernels' host sides and the simulator use: CXX, else from PATH."""
     wanted = os.environ.get("CXX") or "g++"
-    if (path := shutil.which(wanted)) is None:
+    if (found := shutil.which(wanted)) is None:
         raise ToolchainError(
-            f"the C++ compiler {wanted!r} was not found, and kernels need it: install g++ "
-            "(apt install g++, or dnf install gcc-c++), or set CXX to its path"
+            f"the C++ compiler {wanted!r} was not found, and kernels need it: {_INSTALL_GXX}"
         )
-    return Compiler(Path(path), _version_text(Path(path)).partition("\n")[0])
+    path = Path(found).absolute()
+    if not (version := _version_text(path).partition("\n")[0]):
+        raise ToolchainError(f"{path} does not answer as a compiler does: {_INSTALL_GXX}")
+    return Compiler(path, version)
 
 
 @cache
 def cuda_headers(nvcc: Compiler) -> tuple[Path, ...]:
     """The folders that nvcc itself searches. Asking it sees through links and wrapper scripts."""
-    steps = nvcc.run(["--dryrun", "-E", "-x", "cu", os.devnull], Path(os.sep))
+    host = ["-ccbin", str(find_host_compiler().path)]
+    steps = nvcc.run([*host, "--dryrun", "-E", "-x", "cu", os.devnull], Path(os.sep))
     lines = re.findall(r"^#\$ (?:SYSTEM_)?INCLUDES=(.*)$", steps, re.MULTILINE)
     words = [word.removeprefix("-I") for line in lines for word in shlex.split(line)]
     return tuple(Path(word).resolve() for word in words if word != "-isystem")
@@ -93,7 +122,7 @@ def cutlass_version() -> str:
 
 def _nvcc_candidates() -> Iterator[Path]:
     for folder in sys.path:
-        yield Path(folder).absolute() / "nvidia" / "cu13" / "bin" / "nvcc"
+        yield Path(folder) / "nvidia" / "cu13" / "bin" / "nvcc"
     if home := os.environ.get("CUDA_HOME"):
         yield Path(home) / "bin" / "nvcc"
     if on_path := shutil.which("nvcc"):
@@ -102,4 +131,9 @@ def _nvcc_candidates() -> Iterator[Path]:
 
 @cache
 def _version_text(path: Path) -> str:
-    return subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    try:
+        return subprocess.run([path, "--version"], capture_output=True).stdout.decode(
+            errors="replace"
+        )
+    except OSError:  # not a program, or one for another machine
+        return ""
