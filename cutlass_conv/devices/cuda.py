@@ -50,7 +50,8 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         _check_driver()
         _call("cuInit", 0)
-        if not 0 <= index < (count := _call("cuDeviceGetCount")):
+        count = _call("cuDeviceGetCount")
+        if not 0 <= index < count:
             raise DeviceError(
                 f"there is no cuda:{index}: {count} GPUs are visible. Check CUDA_VISIBLE_DEVICES."
             )

@@ -95,7 +95,12 @@ def _writable(root: Path) -> Path:
 @cache
 def _private_folder(root: Path, reason: str | None) -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="cutlass_conv-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not a forked worker, whose parent still needs it
+            shutil.rmtree(folder, ignore_errors=True)
+
     warnings.warn(
         f"cannot write the kernel cache {root} ({reason}), so kernels are built in {folder} and "
         "lost at exit. Set CUTLASS_CONV_CACHE to a folder that you can write.",
