@@ -1,0 +1,33 @@
+"""Every kernel that the planner may choose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.generator.depthwise import depthwise_kernels
+from cutlass_conv.generator.hopper import hopper_kernels
+from cutlass_conv.generator.implicit_gemm import implicit_gemm_kernels
+from cutlass_conv.generator.movement import CopySpec, ReduceSpec
+from cutlass_conv.generator.spec import KernelSpec
+from cutlass_conv.problem import DType, Pass
+
+_FAMILIES = (hopper_kernels, implicit_gemm_kernels, depthwise_kernels)
+
+
+def catalogue(
+    arch: Arch, dtypes: Iterable[DType] = DType, passes: Iterable[Pass] = Pass
+) -> list[KernelSpec]:
+    """The kernels for these types and passes, with the copies and sums that they lean on."""
+    kinds, found = list(passes), list[KernelSpec]()
+    for dtype in dtypes:
+        if not implicit_gemm_kernels(arch, dtype, Pass.FPROP):
+            continue
+        found += [
+            spec for kind in kinds for family in _FAMILIES for spec in family(arch, dtype, kind)
+        ]
+        found.append(CopySpec(dtype.size))
+        if Pass.WGRAD in kinds:
+            found.append(ReduceSpec(dtype.storage, dtype.accumulator))
+            found.append(ReduceSpec(dtype.accumulator, dtype.storage))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,7 @@
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.generator.spec import KernelSpec
+from cutlass_conv.problem import DType, Pass
+
+
+def depthwise_kernels(arch: Arch, dtype: DType, kind: Pass) -> tuple[KernelSpec, ...]:
+    return ()

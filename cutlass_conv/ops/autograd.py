@@ -1,0 +1,180 @@
+"""Derivatives of any order, in both modes, built from the same three passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from cutlass_conv.ops import batching  # noqa: F401  (registers the operators' vmap rules)
+from cutlass_conv.ops.context import current_target
+from cutlass_conv.ops.convolution import BACKWARD, FORWARD
+from cutlass_conv.ops.operator import LIBRARY
+
+_INPUT, _WEIGHT = (True, False, False), (False, True, False)
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def differentiable(
+    op: Any,
+    save: Callable[[Any, tuple, Any], None],
+    backward: Callable[..., tuple],
+    jvp: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Give `op` its derivatives, and return the function to call it through.
+
+    `torch.library.register_autograd` has no forward mode and does not work under `torch.func`.
+    """
+
+    def forward(*args: Any) -> Any:
+        with _below_autograd():
+            return op(*args)
+
+    def forward_and_save(ctx: Any, *args: Any) -> Any:
+        output = forward(*args)
+        save(ctx, args, output)
+        return output
+
+    def function(**methods: Any) -> Any:
+        methods |= {"backward": backward, "jvp": jvp}
+        body = {name: staticmethod(method) for name, method in methods.items()}
+        title = "Cutlass" + op.name().partition("::")[2].title().replace("_", "")
+        is_transformable = "setup_context" in methods
+        return type(
+            title, (torch.autograd.Function,), body | {"generate_vmap_rule": is_transformable}
+        )
+
+    # `torch.func` needs the second form, which costs a binding of the signature on each call.
+    plain = function(forward=forward_and_save)
+    transformable = function(forward=forward, setup_context=save)
+
+    def record(*args: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            return transformable.apply(*args)
+        needs_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if needs_grad or forward_ad._current_level >= 0:
+            return plain.apply(*args)
+        return forward(*args)
+
+    LIBRARY.impl(op, record, "Autograd")
+
+    def call(*args: Any) -> Any:
+        # A graph must hold the operator itself. Eager code is spared a trip through the dispatcher.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return op(*args)
+        return record(*args)
+
+    return call
+
+
+def total(*terms: Tensor | None) -> Tensor | None:
+    """None stands for zero."""
+    present = [term for term in terms if term is not None]
+    return reduce(torch.add, present) if present else None
+
+
+def gradients(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    geometry: Sequence[Any],
+    mask: Sequence[bool],
+    target: str,
+) -> tuple[Tensor | None, ...]:
+    """Those of input, weight and bias that `mask` asks for."""
+    if not any(mask):
+        return None, None, None
+    dx, dw, db = convolve_backward(grad, input, weight, *geometry, mask, target)
+    return dx if mask[0] else None, dw if mask[1] else None, db if mask[2] else None
+
+
+def _save(ctx: Any, args: tuple, tensors: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
+    ctx.geometry, ctx.target = args[3:9], args[-1] or current_target()
+
+
+def _linearised(
+    ctx: Any, x: Tensor, w: Tensor, dx: Tensor | None, dw: Tensor | None, db: Tensor | None
+) -> Tensor | None:
+    """How the output changes as input, weight and bias change by `dx`, `dw` and `db`."""
+    pairs = [(a, b) for a, b in ((dx, w), (x, dw)) if a is not None and b is not None]
+    if not pairs and db is not None:
+        pairs = [(torch.zeros_like(x), torch.zeros_like(w))]
+    terms = zip(pairs, (db, None), strict=False)
+    return total(*(convolve(a, b, bias, *ctx.geometry, ctx.target) for (a, b), bias in terms))
+
+
+def _crossed(
+    ctx: Any, dx: Tensor | None, dw: Tensor | None, wanted: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The input's gradient with `dw` for the weight, and the weight's with `dx` for the input."""
+    grad, x, w = ctx.saved_tensors
+    for_x = for_w = None
+    if wanted[0] and dw is not None:
+        for_x = gradients(grad, x, dw, ctx.geometry, _INPUT, ctx.target)[0]
+    if wanted[1] and dx is not None:
+        for_w = gradients(grad, dx, w, ctx.geometry, _WEIGHT, ctx.target)[1]
+    return for_x, for_w
+
+
+def _forward_save(ctx: Any, args: tuple, output: Tensor) -> None:
+    _save(ctx, args, args[:2])
+
+
+def _forward_backward(ctx: Any, grad: Tensor | None) -> tuple:
+    if grad is None:
+        return (None,) * 10
+    x, w = ctx.saved_tensors
+    return gradients(grad, x, w, ctx.geometry, _needed(ctx), ctx.target) + (None,) * 7
+
+
+def _needed(ctx: Any) -> tuple[bool, ...]:
+    """`autograd.grad(loss, x)` needs no weight gradient, though the weight requires one."""
+    needs = ctx.needs_input_grad[:3]
+    if sum(needs) < 2 or torch._C._are_functorch_transforms_active():
+        return needs
+    edges = ctx.next_functions
+    return tuple(needs[i] and _will_run(edges[i][0]) for i in range(3))
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it does not answer for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+def _forward_jvp(ctx: Any, *tangents: Tensor | None) -> Tensor | None:
+    x, w = ctx.saved_tensors
+    return _linearised(ctx, x, w, tangents[0], tangents[1], tangents[2])
+
+
+def _backward_save(ctx: Any, args: tuple, outputs: tuple[Tensor, ...]) -> None:
+    _save(ctx, args, args[:3])
+    ctx.mask = tuple(args[9])
+    ctx.mark_non_differentiable(*(t for t, kept in zip(outputs, ctx.mask, strict=True) if not kept))
+
+
+def _backward_backward(ctx: Any, *grads: Tensor | None) -> tuple:
+    _, x, w = ctx.saved_tensors
+    dx, dw, db = (grad if kept else None for grad, kept in zip(grads, ctx.mask, strict=True))
+    needs = _needed(ctx)
+    for_grad = _linearised(ctx, x, w, dx, dw, db) if needs[0] else None
+    return (for_grad, *_crossed(ctx, dx, dw, needs[1:]), *[None] * 8)
+
+
+def _backward_jvp(ctx: Any, *tangents: Tensor | None) -> tuple:
+    (grad, x, w), (dgrad, dx, dw) = ctx.saved_tensors, tangents[:3]
+    dgrad = torch.zeros_like(grad) if dgrad is None else dgrad
+    direct = gradients(dgrad, x, w, ctx.geometry, ctx.mask, ctx.target)
+    return tuple(map(total, direct, (*_crossed(ctx, dx, dw, ctx.mask), None)))
+
+
+convolve = differentiable(FORWARD, _forward_save, _forward_backward, _forward_jvp)
+convolve_backward = differentiable(BACKWARD, _backward_save, _backward_backward, _backward_jvp)

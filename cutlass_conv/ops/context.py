@@ -1,0 +1,195 @@
+"""The blocks that change or watch what calls do: `simulate`, `strict` and `trace`.
+
+They hold for the whole process, since CUDA runs a backward pass on a thread of its own.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from cutlass_conv.devices.base import Device, Dim3
+from cutlass_conv.errors import FallbackWarning, UnsupportedError
+from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.planning.plan import Copy
+from cutlass_conv.planning.request import Options
+
+if TYPE_CHECKING:
+    from cutlass_conv.devices.simulator import Simulator
+
+NO_DEVICE = (
+    "CPU tensors run on PyTorch: move them to a GPU, or run inside cutlass_conv.simulate('sm_80')"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """A device, and where its current stream comes from."""
+
+    device: Device
+    stream: Callable[[], int]
+
+
+@dataclass(frozen=True)
+class LaunchRecord:
+    kernel: str
+    grid: Dim3
+    ptx: Path
+
+
+@dataclass(eq=False)
+class Trace:
+    """What ran inside a `trace` block. A fallback is listed as its reason."""
+
+    launches: list[LaunchRecord] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+
+
+class _State:
+    """Plain attributes, which are cheap to read and which torch.compile can guard on."""
+
+    def __init__(self) -> None:
+        self.target = ""
+        self.strict = False
+        self.traces: tuple[Trace, ...] = ()
+        self.options: Options | None = None
+
+
+state = _State()
+_thread = threading.local()
+_lock = threading.RLock()
+_open: dict[str, dict[object, Any]] = {name: {} for name in vars(state)}
+# Operators cannot take objects, so they name a binding. That is how backward finds forward's.
+_bindings: dict[str | int, Binding] = {}
+_warned: set[str] = set()
+
+
+@contextmanager
+def _block(name: str, value: object) -> Iterator[None]:
+    """Blocks on different threads may end in any order, so the state is made from those open."""
+
+    def refresh() -> None:
+        values = tuple(_open[name].values())
+        latest = values[-1] if values else getattr(_State(), name)
+        setattr(state, name, values if name == "traces" else latest)
+
+    token = object()
+    with _lock:
+        _open[name][token] = value
+        refresh()
+    try:
+        yield
+    finally:
+        with _lock:
+            del _open[name][token]
+            refresh()
+
+
+def current_target() -> str:
+    """The name of the binding for CPU tensors: this thread's own, else any thread's, else ""."""
+    return state.target and (getattr(_thread, "target", "") or state.target)
+
+
+@contextmanager
+def _targeting(target: str) -> Iterator[None]:
+    outer, _thread.target = getattr(_thread, "target", ""), target
+    try:
+        with _block("target", target):
+            yield
+    finally:
+        _thread.target = outer
+
+
+def bind(device: Device, stream: Callable[[], int] = int) -> AbstractContextManager[None]:
+    """Send CPU tensors to any device: the switch behind `simulate`."""
+    target = f"{device.info.name} at {id(device):x} on {id(stream):x}"
+    _bindings.setdefault(target, Binding(device, stream))
+    return _targeting(target)
+
+
+@contextmanager
+def simulate(
+    arch: str = "sm_80", *, sm_count: int | None = None, shuffle: int | None = None
+) -> Iterator[Simulator]:
+    """Run CPU tensors on the kernels compiled for `arch`, in the PTX simulator.
+
+    `sm_count` overrides the number of SMs, and `shuffle` seeds a random order of warps.
+
+    >>> with simulate("sm_80") as simulator:  # doctest: +SKIP
+    ...     y = conv2d(x, weight)
+    >>> simulator.counters.tensor_macs  # doctest: +SKIP
+    """
+    from cutlass_conv.devices.simulator import Simulator
+
+    chosen = get_arch(arch)
+    if sm_count is not None and sm_count < 1:
+        raise ValueError(f"sm_count must be at least 1, got {sm_count}")
+    target = f"{chosen.name} sm_count={sm_count} shuffle={shuffle}"
+    with _lock:
+        if target not in _bindings:
+            _bindings[target] = Binding(Simulator(chosen, sm_count=sm_count, shuffle=shuffle), int)
+    simulator = _bindings[target].device
+    assert isinstance(simulator, Simulator)
+    with _targeting(target):
+        yield simulator
+
+
+def strict() -> AbstractContextManager[None]:
+    """Raise `UnsupportedError`, with the reason, wherever PyTorch would otherwise do the work."""
+    return _block("strict", True)
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """Record launches, copies and fallbacks.
+
+    >>> with trace() as t:  # doctest: +SKIP
+    ...     model(x)
+    >>> [launch.kernel for launch in t.launches]  # doctest: +SKIP
+    """
+    record = Trace()
+    with _block("traces", record):
+        yield record
+
+
+def override(options: Options) -> AbstractContextManager[None]:
+    """Plan with pinned kernels or a lowered size limit."""
+    return _block("options", options)
+
+
+def binding_for(tensor: torch.Tensor, target: str = "") -> Binding | None:
+    """What runs kernels on this tensor. Nothing does on a CPU tensor outside `simulate`."""
+    if not tensor.is_cuda:
+        return _bindings.get(target or current_target()) if tensor.is_cpu else None
+    index = tensor.get_device()
+    return _bindings.get(index) or _gpu_binding(index)
+
+
+def _gpu_binding(index: int) -> Binding:
+    from cutlass_conv.devices.cuda import CudaDevice
+
+    # The public `current_stream` builds an object on each call, which costs microseconds.
+    raw_stream = torch._C._cuda_getCurrentRawStream
+    with _lock:
+        if index not in _bindings:
+            _bindings[index] = Binding(CudaDevice(index), lambda: raw_stream(index))
+    return _bindings[index]
+
+
+def note_fallback(reason: str, warn: bool) -> None:
+    """To be called before PyTorch does any work that was asked of us."""
+    if state.strict:
+        raise UnsupportedError(reason)
+    for record in state.traces:
+        record.fallbacks.append(reason)
+    if warn and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"cutlass_conv falls back to PyTorch: {reason}", FallbackWarning, 2)

@@ -1,0 +1,127 @@
+"""The shape rules of `aten::convolution`, with its checks. They also hold for symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch._prims_common import are_strides_like_channels_last_or_false as _looks_channels_last
+
+from cutlass_conv.problem import Axis, DType, Problem, output_extent
+
+
+class Geometry(NamedTuple):
+    """A convolution's arguments besides its tensors, with one value per spatial axis.
+
+    In a convolution that is not transposed, `output_padding` is extra padding after the input,
+    which "same" needs for an even filter.
+    """
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+
+def output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> tuple[int, ...]:
+    """Raises RuntimeError, as PyTorch does, if the arguments do not make a convolution."""
+    stride, padding, dilation, transposed, extra, groups = geometry
+
+    def refuse(what: str) -> NoReturn:
+        raise RuntimeError(
+            f"{what}: got input {list(input.shape)}, weight {list(weight.shape)}, stride "
+            f"{list(stride)}, padding {list(padding)}, dilation {list(dilation)}, groups {groups}"
+            + (f", output_padding {list(extra)}" if transposed else "")
+        )
+
+    axes = weight.dim() - 2
+    if axes not in (1, 2) or input.dim() != weight.dim():
+        refuse("expected an input and a weight that are both 3D or both 4D")
+    if any(len(values) != axes for values in (stride, padding, dilation, extra)):
+        refuse(f"expected {axes} values each for stride, padding and dilation")
+    if groups < 1 or min(*stride, *dilation) < 1:
+        refuse("non-positive stride, dilation or groups is not supported")
+    if min(*padding, *extra) < 0:
+        refuse("negative padding is not supported")
+    if any(n == 0 for n in weight.shape):
+        refuse("expected a weight with no empty dimension")
+    if weight.shape[0] % groups != 0:
+        refuse("expected dimension 0 of the weight to be divisible by groups")
+    channels = weight.shape[0] if transposed else weight.shape[1] * groups
+    if input.shape[1] != channels:
+        refuse(f"expected input to have {channels} channels, but got {input.shape[1]} channels")
+    if any(n == 0 for n in input.shape[2:]) and input.shape[0] != 0:
+        refuse("only the batch of an input may be empty")
+
+    sizes = []
+    for size, taps, s, p, d, e in zip(
+        input.shape[2:], weight.shape[2:], stride, padding, dilation, extra, strict=True
+    ):
+        if not transposed:
+            sizes.append(output_extent(size, taps, s, 2 * p + e, d))
+        elif e >= max(s, d):
+            refuse("output padding must be smaller than either stride or dilation")
+        else:
+            sizes.append((size - 1) * s - 2 * p + d * (taps - 1) + e + 1)
+        if sizes[-1] < 1:
+            kernel_too_large = "kernel size can't be greater than actual input size"
+            refuse("output size is too small" if transposed else kernel_too_large)
+    return input.shape[0], weight.shape[1] * groups if transposed else weight.shape[0], *sizes
+
+
+def check_alike(input: Tensor, **others: Tensor | None) -> None:
+    for name, other in others.items():
+        if other is not None and (other.dtype != input.dtype or other.device != input.device):
+            raise RuntimeError(
+                f"input type ({input.dtype} on {input.device}) and {name} type ({other.dtype} on "
+                f"{other.device}) should be the same: got input {list(input.shape)}, {name} "
+                f"{list(other.shape)}"
+            )
+
+
+def check_shape(name: str, tensor: Tensor | None, expected: Sequence[int], weight: Tensor) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(expected):
+        raise RuntimeError(
+            f"given weight of size {list(weight.shape)}, expected {name} of size {list(expected)}, "
+            f"but got {list(tensor.shape)}"
+        )
+
+
+def is_channels_last(input: Tensor, weight: Tensor) -> bool:
+    """Whether PyTorch would make this convolution's results channels-last."""
+    if input.shape[0] == 0 or (input.is_cuda and input.dtype is torch.float64):
+        return False
+    # In one dimension PyTorch makes the input contiguous first, so the weight alone decides.
+    deciding = (input, weight) if input.dim() == 4 else (weight.unsqueeze(2),)
+    return any(_looks_channels_last(t.shape, t.stride()) for t in deciding)
+
+
+def empty_result(
+    like: Tensor, shape: Sequence[int], channels_last: bool, device: torch.device | str
+) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    full = shape if len(shape) == 4 else (*shape[:2], 1, shape[2])
+    result = torch.empty(full, dtype=like.dtype, device=device, memory_format=layout)
+    if len(shape) == 4:
+        return result
+    n, c, _, w = result.stride()
+    return torch.empty_strided(shape, (n, c, w), dtype=like.dtype, device=device)
+
+
+def make_problem(
+    x: Sequence[int], w: Sequence[int], y: Sequence[int], geometry: Geometry, dtype: DType
+) -> Problem:
+    """From the NCHW (or NCW) shapes of the forward view, in which X is the wider side."""
+    axes = [Axis(1, 1, 1)] * (4 - len(x))
+    for size, out, taps, stride, pad, dilation in zip(
+        x[2:], y[2:], w[2:], *geometry[:3], strict=True
+    ):
+        # A stride with one output, or a dilation with one tap, would only rule kernels out.
+        axes.append(
+            Axis(size, out, taps, stride if out > 1 else 1, pad, dilation if taps > 1 else 1)
+        )
+    return Problem(x[0], x[1], y[1], axes[0], axes[1], geometry.groups, dtype)

@@ -1,0 +1,185 @@
+"""What all our `torch.library` operators share: the plan cache, and the warm call."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from cutlass_conv.devices.base import DeviceInfo, Launcher
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.ops.context import (
+    NO_DEVICE,
+    Binding,
+    LaunchRecord,
+    binding_for,
+    note_fallback,
+    state,
+)
+from cutlass_conv.planning.binding import bind
+from cutlass_conv.planning.choice import choose
+from cutlass_conv.planning.plan import Copy, Plan
+from cutlass_conv.planning.request import Request, Task
+from cutlass_conv.planning.support import why_unsupported
+from cutlass_conv.planning.views import ALIGNMENT, View
+from cutlass_conv.problem import DType
+
+LIBRARY = torch.library.Library("cutlass_conv", "DEF")
+DTYPES = {
+    torch.float16: DType.F16,
+    torch.bfloat16: DType.BF16,
+    torch.float32: DType.F32,
+    torch.float64: DType.F64,
+}
+# Every operator, by the overload that a dispatch mode or a graph sees.
+OPERATORS: dict[Any, Operator] = {}
+
+_MAX_PLANS = 2048  # for each operator; the oldest goes first
+
+
+def uses_tf32() -> bool:
+    """fp32 convolutions follow PyTorch's cuDNN setting, not its matmul one."""
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def math_type(dtype: torch.dtype, arch: Arch) -> DType:
+    is_tf32 = dtype is torch.float32 and arch.number >= 80 and uses_tf32()
+    return DType.TF32 if is_tf32 else DTYPES[dtype]
+
+
+def view_of(name: str, slot: int, tensor: Tensor, channels_last: bool = True) -> View:
+    """`tensor` for the planner. Activations and filters come out with their channels last."""
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    if channels_last and tensor.dim() > 1:
+        missing = 4 - tensor.dim()
+        shape = (shape[0], *[1] * missing, *shape[2:], shape[1])
+        strides = (strides[0], *[0] * missing, *strides[2:], strides[1])
+    # A meta or fake tensor has no address, but its storage would be aligned.
+    is_real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    address = tensor.data_ptr() if is_real else int(tensor.storage_offset()) * tensor.itemsize
+    return View(name, slot, DTYPES[tensor.dtype], shape, strides, skew=address % ALIGNMENT)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """All that a warm call needs."""
+
+    outputs: tuple[tuple[torch.Size, tuple[int, ...]], ...]
+    workspace_bytes: int = 0
+    launchers: tuple[Launcher, ...] = ()
+    launches: tuple[LaunchRecord, ...] = ()
+    copies: tuple[Copy, ...] = ()
+    fallback: str | None = None
+
+
+class Operator(ABC):
+    """Its arguments are `tensors` tensors, then plain values, then the name of a binding.
+
+    In a request, the slots are those tensors and then the outputs.
+    """
+
+    name: ClassVar[str]
+    schema: ClassVar[str]
+    tensors: ClassVar[int]
+
+    def __init__(self) -> None:
+        self._plans: dict[tuple, _Prepared] = {}
+        self._lock = threading.Lock()
+        LIBRARY.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
+        self.op = getattr(torch.ops.cutlass_conv, self.name).default
+        torch.library.register_fake(self.op, self._fake, lib=LIBRARY)
+        OPERATORS[self.op] = self
+
+    @abstractmethod
+    def outputs(self, device: torch.device | str, *args: Any) -> Sequence[Tensor]:
+        """Check the arguments, and make empty results on `device`, with their real strides."""
+
+    @abstractmethod
+    def request(self, arch: Arch, outputs: Sequence[Tensor], *args: Any) -> Request: ...
+
+    @abstractmethod
+    def fall_back(self, *args: Any) -> Sequence[Tensor | None]:
+        """The results according to PyTorch."""
+
+    def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
+        """The plan for these arguments, or why there is none. They may be meta tensors."""
+        if args[0].dtype not in DTYPES:
+            return str(why_unsupported(str(args[0].dtype)))
+        request = self.request(info.arch, self.outputs("meta", *args), *args)
+        for task in request.tasks:
+            if isinstance(task, Task) and (reason := why_unsupported(task.problem, info.arch)):
+                return reason
+        return choose(replace(request, options=state.options or request.options), info)
+
+    def _fake(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
+        outputs = self.outputs(args[0].device, *args)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _run(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
+        first = args[0]
+        binding = binding_for(first, args[-1])
+        parts: list[object] = [binding, state.options, first.dtype is torch.float32 and uses_tf32()]
+        bases = []
+        for t in args[: self.tensors]:
+            if t is None:
+                bases.append(0)
+                parts.append(None)
+            else:
+                address = t.data_ptr()
+                bases.append(address)
+                parts += t.shape, t.stride(), t.dtype, t.get_device(), address % ALIGNMENT
+        for value in args[self.tensors : -1]:
+            parts.append(tuple(value) if type(value) is list else value)
+        key = tuple(parts)
+        prepared = self._plans.get(key) or self._prepare(key, binding, args)
+
+        outputs = []
+        for shape, strides in prepared.outputs:
+            output = first.new_empty_strided(shape, strides)
+            outputs.append(output)
+            bases.append(output.data_ptr())
+        if prepared.fallback is None:
+            assert binding is not None
+            if prepared.workspace_bytes:
+                # Freed on return. The allocator hands it on only to later work on this stream.
+                workspace = first.new_empty(prepared.workspace_bytes, dtype=torch.uint8)
+                bases.append(workspace.data_ptr())
+            stream = binding.stream()
+            for launch in prepared.launchers:
+                launch(bases, stream)
+            for record in state.traces:
+                record.launches += prepared.launches
+                record.copies += prepared.copies
+        else:
+            note_fallback(prepared.fallback, warn=binding is not None)
+            for output, result in zip(outputs, self.fall_back(*args), strict=True):
+                if result is not None and output.numel():
+                    output.copy_(result)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _prepare(self, key: tuple, binding: Binding | None, args: tuple) -> _Prepared:
+        outputs = tuple((t.shape, t.stride()) for t in self.outputs("meta", *args))
+        plan = NO_DEVICE if binding is None else self.plan(binding.device.info, *args)
+        if isinstance(plan, str):
+            prepared = _Prepared(outputs, fallback=plan)
+        else:
+            assert binding is not None
+            steps = bind(plan, binding.device)
+            prepared = _Prepared(
+                outputs,
+                plan.workspace_bytes,
+                tuple(step.run for step in steps),
+                tuple(LaunchRecord(s.build.name, s.launch.grid, s.build.ptx) for s in steps),
+                plan.copies,
+            )
+        with self._lock:
+            if len(self._plans) >= _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = prepared
+        return prepared

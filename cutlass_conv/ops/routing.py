@@ -1,0 +1,97 @@
+"""What happens to a call before it reaches an operator: checks, autocast, and whose work it is."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_conv.ops.context import NO_DEVICE, current_target, note_fallback
+from cutlass_conv.ops.operator import DTYPES, LIBRARY
+from cutlass_conv.planning.support import why_unsupported
+from cutlass_conv.problem import per_axis
+
+Ints = int | Sequence[int]
+
+
+def route(input: Tensor, weight: Tensor | None = None) -> str | None:
+    """The `target` to give an operator, or None, once noted, if the call is PyTorch's."""
+    target = ""
+    # An exported program runs wherever it is loaded, so it holds our operator and no device.
+    if input.is_cpu and not torch.compiler.is_exporting():
+        target = current_target()
+        if not target:
+            note_fallback(NO_DEVICE, warn=False)
+            return None
+    if input.dtype not in DTYPES:
+        what = str(input.dtype)
+    elif not (target or input.is_cuda or input.is_meta or input.is_cpu):
+        what = f"{input.device.type} tensors"
+    elif input.layout is not torch.strided or input.is_nested:
+        what = "sparse, nested or mkldnn tensors"
+    elif weight is not None and weight.numel() == 0:
+        what = "a weight with no elements"
+    elif weight is not None and weight.dim() == input.dim() == 5:
+        what = "three spatial dimensions"
+    else:
+        return target
+    note_fallback(str(why_unsupported(what)), warn=not input.is_meta)
+    return None
+
+
+def check_tensors(function: str, input: object, weight: object, bias: object = None) -> None:
+    if not (
+        isinstance(input, Tensor)
+        and isinstance(weight, Tensor)
+        and (bias is None or isinstance(bias, Tensor))
+    ):
+        got = ", ".join(type(value).__name__ for value in (input, weight, bias))
+        raise TypeError(f"{function}() expected tensors for input, weight and bias, got ({got})")
+
+
+def integer(value: Any, name: str) -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be made of ints, but got {type(value).__name__} {value!r}")
+    return operator.index(value)
+
+
+def integers(value: Any, name: str, axes: int) -> tuple[int, ...]:
+    if type(value) is int:
+        return (value,) * axes
+    if type(value) is tuple and len(value) == axes and type(value[0]) is type(value[-1]) is int:
+        return value
+    return tuple(integer(item, name) for item in per_axis(value, name, axes))
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """Cast as autocast casts a convolution's operands."""
+    device = tensors[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(t.to(dtype) if _is_cast(t, device) else t for t in tensors)
+
+
+def _is_cast(tensor: Tensor | None, device: str) -> bool:
+    if tensor is None or tensor.device.type != device:
+        return False
+    return tensor.is_floating_point() and tensor.dtype is not torch.float64
+
+
+def register_autocast(op: Any, tensors: int) -> None:
+    """For graphs that call `op` itself. `torch.library.register_autocast` would fix one dtype."""
+    keys = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
+    both = torch._C.DispatchKeySet(keys[0]) | torch._C.DispatchKeySet(keys[1])
+
+    def cast_and_call(*args: Any) -> Any:
+        operands = autocast(*args[:tensors])
+        with torch._C._ExcludeDispatchKeyGuard(both):
+            return op(*operands, *args[tensors:])
+
+    for key in keys:
+        LIBRARY.impl(op, cast_and_call, key.name)

@@ -1,0 +1,53 @@
+"""The cost model: a roofline for one launch. Its times rank choices and are never results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.planning.request import Task
+from cutlass_conv.problem import DType, Pass, round_up
+
+LAUNCH_SECONDS = 3e-6
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a launch does, counted from its tiles."""
+
+    bytes: int  # each tensor once, as if L2 served every second read
+    macs: int = 0  # as issued: the idle parts of tiles included
+    fill: float = 1.0  # the share of the SMs at work, averaged over the launch
+    macs_per_second: float = 1.0  # with every SM at work
+
+    @property
+    def compute_seconds(self) -> float:
+        return self.macs / (self.macs_per_second * self.fill)
+
+    def seconds(self, info: DeviceInfo) -> float:
+        memory_seconds = self.bytes / (info.arch.bandwidth_tbs * 1e12)
+        return LAUNCH_SECONDS + max(self.compute_seconds, memory_seconds)
+
+
+def sm_fill(tiles: int, info: DeviceInfo) -> float:
+    """Equal tiles are dealt out in rounds, and the last round is short."""
+    return tiles / round_up(tiles, info.sm_count)
+
+
+def peak_macs(dtype: DType, info: DeviceInfo, tensor_cores: bool = True) -> float:
+    arch = info.arch
+    if tensor_cores and dtype in (DType.F16, DType.BF16, DType.TF32):
+        tflops = arch.tensor_tflops * 2 / dtype.size
+    else:
+        tflops = arch.fp32_tflops / (2 if dtype is DType.F64 else 1)
+    return tflops * 1e12 / 2 * info.sm_count / arch.sm_count
+
+
+def touched_bytes(task: Task) -> int:
+    """Each of a task's tensors once. A stride above the filter's size leaves some of X unread."""
+    views = (task.x, task.w, task.y, task.epilogue.residual)
+    x, *others = (view.count * view.dtype.size for view in views if view is not None)
+    if task.kind is not Pass.DGRAD:
+        for axis in (task.problem.rows, task.problem.columns):
+            x = x * min(axis.size, axis.out * axis.taps) // axis.size
+    return x + sum(others)

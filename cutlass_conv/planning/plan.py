@@ -1,0 +1,152 @@
+"""A plan, and the draft that kernel families add their launches to."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from cutlass_conv.devices.base import Access, Buffer, DeviceInfo, Dim3
+from cutlass_conv.generator.spec import KernelSpec
+from cutlass_conv.planning.arguments import words
+from cutlass_conv.planning.cost import Work
+from cutlass_conv.planning.request import Request, Task
+from cutlass_conv.planning.views import View, packed_strides
+from cutlass_conv.problem import DType, round_up
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch, before anything is compiled."""
+
+    kernel: KernelSpec
+    arguments: tuple
+    grid: Dim3
+    shared_bytes: int
+    work: Work
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """An operand that is copied on its way to or from a kernel."""
+
+    operand: str
+    reason: str  # "layout", "padding", "alignment" or "grouping"
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The launches of one task."""
+
+    name: str  # "fprop", "dgrad", "wgrad", "bias" or "copy"
+    kernel: KernelSpec | None  # the one that does the arithmetic; none if a tensor is empty
+    steps: tuple[Step, ...]
+    copies: tuple[Copy, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a call launches. The workspace is the slot after the request's own."""
+
+    stages: tuple[Stage, ...]
+    workspace_bytes: int
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(step for stage in self.stages for step in stage.steps)
+
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        return tuple(made for stage in self.stages for made in stage.copies)
+
+    @property
+    def kernels(self) -> tuple[KernelSpec, ...]:
+        return tuple(dict.fromkeys(step.kernel for step in self.steps))
+
+
+class Route(Protocol):
+    """One way to do a task. A family offers its routes, and the cheapest is taken."""
+
+    @property
+    def kernel(self) -> KernelSpec: ...
+
+    def add(self, draft: Draft, task: Task) -> None: ...
+
+
+class Draft:
+    """A plan in the making. Every route is tried on a fork of it."""
+
+    def __init__(self, request: Request, info: DeviceInfo) -> None:
+        self.info = info
+        self.options = request.options
+        self.steps: list[Step] = []
+        self.copies: list[Copy] = []
+        self.workspace_bytes = 0
+        # Copies of activations for later tasks to share, by original, groups and padded width.
+        self.staged: dict[tuple[View, int, int], View] = {}
+        self._workspace = request.slots
+        self._stages: list[Stage] = []
+        self._unwritten = [task.output.written() for task in request.tasks]
+
+    def fork(self) -> Draft:
+        other = copy.copy(self)
+        vars(other).update({k: v.copy() for k, v in vars(self).items() if type(v) in (list, dict)})
+        return other
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time of the task in hand."""
+        return sum(step.work.seconds(self.info) for step in self.steps)
+
+    def temporary(self, name: str, dtype: DType, shape: Sequence[int]) -> View:
+        """A packed tensor in the workspace."""
+        strides, offset = packed_strides(shape), self.workspace_bytes
+        view = View(name, self._workspace, dtype.storage, tuple(shape), strides, offset)
+        self.workspace_bytes = round_up(offset + view.span, _WORKSPACE_ALIGNMENT)
+        self._unwritten.append(view.written())
+        return view
+
+    def note_copy(self, view: View, reason: str) -> None:
+        """An operand that is copied in parts is listed once."""
+        size = view.count * view.dtype.size
+        for i, earlier in enumerate(self.copies):
+            if earlier.operand == view.name:
+                self.copies[i] = replace(earlier, bytes=earlier.bytes + size)
+                return
+        self.copies.append(Copy(view.name, reason, size))
+
+    def launch(
+        self,
+        kernel: KernelSpec,
+        arguments: tuple,
+        grid: int | Dim3,
+        work: Work,
+        shared_bytes: int | None = None,
+    ) -> None:
+        buffers = [word for word in words(arguments) if isinstance(word, Buffer)]
+        # The first launch to write any of a tensor declares all of it dead. The simulator then
+        # poisons it, and an element that no launch writes shows in the result.
+        for whole in list(self._unwritten):
+            if any(_is_written_within(buffer, whole) for buffer in buffers):
+                self._unwritten.remove(whole)
+                buffers.append(replace(whole, access=Access.WRITE))
+        shared = kernel.shared_bytes if shared_bytes is None else shared_bytes
+        blocks = (grid, 1, 1) if isinstance(grid, int) else grid
+        self.steps.append(Step(kernel, arguments, blocks, shared, work, tuple(buffers)))
+
+    def close_stage(self, name: str, kernel: KernelSpec | None) -> None:
+        self._stages.append(Stage(name, kernel, tuple(self.steps), tuple(self.copies)))
+        self.steps, self.copies = [], []
+
+    def finish(self) -> Plan:
+        return Plan(tuple(self._stages), self.workspace_bytes)
+
+
+def _is_written_within(part: Buffer, whole: Buffer) -> bool:
+    inside = part.slot == whole.slot and 0 <= part.offset - whole.offset < whole.size
+    return inside and part.access is not Access.READ

@@ -1,0 +1,29 @@
+"""The one place that says why a convolution cannot run on our kernels."""
+
+from __future__ import annotations
+
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.problem import DType, Problem, round_up
+
+_INDEX_LIMIT = 2**31
+
+
+def why_unsupported(problem: Problem | str, arch: Arch | None = None) -> str | None:
+    """None if every pass runs. What no `Problem` can describe comes as its name."""
+    if isinstance(problem, str):
+        return f"there are no kernels for {problem}"
+    if problem.dtype is DType.BF16 and arch is not None and arch.number < 80:
+        return f"{arch.name} has no bfloat16 tensor cores; use float16"
+
+    size, vector = problem.dtype.size, problem.dtype.vector
+    c, k = (round_up(n, vector) for n in (problem.c_per_group, problem.k_per_group))
+    if k * problem.taps * c * size >= _INDEX_LIMIT:
+        return "one group's filters take 2 GiB or more"
+    # However a launch is split, one output needs every row that the filter reaches.
+    rows, columns = problem.rows, problem.columns
+    row = max(columns.size * c, columns.out * k) * problem.groups
+    window = (rows.reach - 1 + rows.pad) * row
+    window += (columns.reach + columns.pad) * max(c, k) * problem.groups
+    if window * size >= _INDEX_LIMIT or max(rows.stride, columns.stride) >= 2**15:
+        return "the filter, its stride or its padding reaches too far for 32-bit indices"
+    return None

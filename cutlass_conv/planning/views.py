@@ -1,0 +1,92 @@
+"""Strided tensors as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from cutlass_conv.devices.base import Access, Buffer
+from cutlass_conv.problem import DType
+
+# No kernel asks more of an address than this, so a plan depends on addresses only modulo it.
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class View:
+    """Elements of a call's `slot`-th tensor. Activations are N, H, W, C and filters K, R, S, C."""
+
+    name: str
+    slot: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    offset: int = 0  # in bytes, from the slot's address
+    skew: int = 0  # that address, modulo ALIGNMENT
+
+    def __post_init__(self) -> None:
+        # The stride of an axis of one element means nothing, and must not reach a kernel.
+        pairs = zip(self.shape, self.strides, strict=True)
+        object.__setattr__(self, "strides", tuple(0 if n == 1 else s for n, s in pairs))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        last = sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.size if self.count else 0
+
+    @property
+    def has_adjacent_channels(self) -> bool:
+        return self.shape[-1] == 1 or self.strides[-1] == 1
+
+    def is_aligned(self, elements: int, axis: int = -1) -> bool:
+        """Whether `axis` can be walked in aligned runs of so many adjacent elements."""
+        axis %= len(self.shape)
+        others = (s for i, s in enumerate(self.strides) if i != axis)
+        return (
+            (self.shape[axis] == 1 or self.strides[axis] == 1)
+            and (self.skew + self.offset) % (elements * self.dtype.size) == 0
+            and all(value % elements == 0 for value in (self.shape[axis], *others))
+        )
+
+    def flat_stride(self, first: int, last: int) -> int | None:
+        """The one stride that walks axes `first` to `last` in order, if there is one."""
+        axes = [i for i in range(first, last + 1) if self.shape[i] != 1]
+        for outer, inner in pairwise(axes):
+            if self.strides[outer] != self.shape[inner] * self.strides[inner]:
+                return None
+        return self.strides[axes[-1]] if axes else 0
+
+    def narrow(self, axis: int, start: int, count: int, step: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        offset = self.offset + start * strides[axis] * self.dtype.size
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def split(self, axis: int, parts: int) -> View:
+        """`axis` as two: `parts` equal runs, and the place within a run."""
+        axis %= len(self.shape)
+        run, stride = self.shape[axis] // parts, self.strides[axis]
+        return self.restrided(
+            (*self.shape[:axis], parts, run, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], run * stride, stride, *self.strides[axis + 1 :]),
+        )
+
+    def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def read(self) -> Buffer:
+        return Buffer(self.slot, self.offset, self.span, Access.READ)
+
+    def written(self) -> Buffer:
+        return Buffer(self.slot, self.offset, self.span, Access.UPDATE)
+
+
+def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))

@@ -1,0 +1,1 @@
+"""Comparing, explaining, warming up, checking and timing."""

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import cutlass_conv as cc
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ.setdefault("CUTLASS_CONV_QUIET", "1")
+# The tensors are tiny, and the cores are better spent on the simulator and the compilers.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    """Where kernels run: the GPU if there is one, else the simulator. A fallback raises."""
+    with cc.strict():
+        if torch.cuda.is_available():
+            yield torch.device("cuda", torch.cuda.current_device())
+        else:
+            with cc.simulate("sm_80"):
+                yield torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
