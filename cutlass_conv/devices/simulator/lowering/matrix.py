@@ -1,0 +1,58 @@
+"""The tensor cores' instructions."""
+
+from __future__ import annotations
+
+import re
+
+from cutlass_conv.devices.simulator.emitter import LANES, Emitter, Space
+from cutlass_conv.devices.simulator.lowering.rules import Opcode, branching, counted, rule
+
+_ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f64": 64}  # the rest are bytes
+
+
+def _shape(opcode: Opcode) -> tuple[int, int, int]:
+    for modifier in opcode.modifiers:
+        if found := re.fullmatch(r"m(\d+)n(\d+)k(\d+)", modifier):
+            opcode.need(modifier)
+            return int(found[1]), int(found[2]), int(found[3])
+    raise NotImplementedError
+
+
+@rule("mma.sync.aligned")
+def multiply(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
+    m, n, k = _shape(opcode)
+    if (opcode.take("row", "col"), opcode.take("row", "col")) != ("row", "col"):
+        raise NotImplementedError
+    opcode.stem = f"mma.m{m}n{n}k{k}" + ".satfinite" * bool(opcode.take("satfinite"))
+    if (name := opcode.rest()) not in code.signatures:
+        raise NotImplementedError
+    total, element = name.split(".")[-4:-2]
+    word = "f64" if element == "f64" else "b32"
+    per_register = LANES * int(word[1:]) // _ELEMENT_BITS.get(element, 8)
+    d, a, b, c = counted(operands, 4)
+    with branching(code):
+        sources = [
+            *code.sources(a, word, m * k // per_register),
+            *code.sources(b, word, n * k // per_register),
+            *code.sources(c, total, m * n // LANES),
+        ]
+        code.emit(name, code.results(d, total, m * n // LANES), sources)
+
+
+@rule("ldmatrix.sync.aligned stmatrix.sync.aligned")
+def move_matrices(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
+    stem, count = opcode.stem.partition(".")[0], opcode.need("x1", "x2", "x4")
+    name = f"{stem}.{count}" + ".trans" * bool(opcode.take("trans"))
+    opcode.need("m8n8")
+    opcode.need("b16")
+    registers, address = counted(operands, 2)[:: 1 if stem == "ldmatrix" else -1]
+    with branching(code):
+        space, base, offset = code.place(address, opcode.space())
+        if space not in (Space.SHARED, Space.GENERIC):
+            raise NotImplementedError
+        if stem == "ldmatrix":
+            code.emit(name, code.results(registers, "b32", int(count[1])), [base], offset, space)
+        else:
+            code.emit(
+                name, [], [*code.sources(registers, "b32", int(count[1])), base], offset, space
+            )
