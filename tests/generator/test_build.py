@@ -158,3 +158,19 @@ assert "cutlass_conv.generator.build" in sys.modules
 assert not {"torch", "cuda.bindings.driver"} & set(sys.modules)
 """
     run_in_empty_home(tmp_path, code)
+
+
+def test_importing_all_of_the_package_writes_no_file_and_loads_no_driver(tmp_path):
+    code = """
+import importlib, pkgutil, sys
+import torch
+had_driver = "/libcuda.so" in open("/proc/self/maps").read()
+import cutlass_conv
+for module in pkgutil.walk_packages(cutlass_conv.__path__, "cutlass_conv."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+assert {"cutlass_conv.devices.cuda", "cutlass_conv.ops.functional"} <= set(sys.modules)
+assert not torch.cuda.is_initialized()
+assert had_driver or "/libcuda.so" not in open("/proc/self/maps").read()
+"""
+    run_in_empty_home(tmp_path, code)
