@@ -23,10 +23,13 @@ class DType(Enum):
     TF32 = "tf32"
     F32 = "f32"
     F64 = "f64"
+    # Operands of the inference layers in `quant`, which have kernels of their own.
+    S8 = "s8"
+    E4M3 = "e4m3"
 
     @property
     def size(self) -> int:
-        return {"f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "f64": 8}[self.value]
+        return {"f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "f64": 8, "s8": 1, "e4m3": 1}[self.value]
 
     @property
     def vector(self) -> int:

@@ -94,13 +94,13 @@ class ImplicitGemmSpec(KernelSpec):
 
     @property
     def shared_bytes(self) -> int:
-        """The mainloop's stages, or the epilogue's rows if they need more: the two share memory."""
+        """The mainloop's stages, which the epilogue then reuses."""
         m, n, k = self.tile[:3]
-        size, sums = self.dtype.size, self.dtype.accumulator.size
-        if self.uses_tensor_cores:
-            return max((m + n) * k * self.stages * size, 16 * self.tile.warps_m * (n + 16) * sums)
-        skew = 32  # at most, in each row that is transposed on its way in
-        return (m + n + 2 * skew) * k * self.stages * size
+        if not self.uses_tensor_cores and self.stages == 2:
+            # An operand that is transposed on its way in has its rows skewed across the banks.
+            transposed = {Pass.FPROP: 2, Pass.DGRAD: 1, Pass.WGRAD: 0}[self.kind]
+            m += transposed * 128 // (k * self.dtype.size)
+        return (m + n) * k * self.stages * self.dtype.size
 
     def runs_on(self, arch: Arch) -> bool:
         return super().runs_on(arch) and (self.turing or arch.number >= 80)
@@ -119,7 +119,7 @@ def alignment(dtype: DType) -> int:
 def implicit_gemm_kernels(arch: Arch, dtype: DType, kind: Pass) -> tuple[ImplicitGemmSpec, ...]:
     """Every kernel of the family for one pass. Rare cases get one tile, to keep builds few."""
     turing = arch.number < 80
-    if turing and dtype in (DType.BF16, DType.TF32):
+    if dtype not in _TILES or (turing and dtype in (DType.BF16, DType.TF32)):
         return ()
     tiles = _TILES[dtype][kind is Pass.WGRAD]
     middle = tiles[len(tiles) // 2]

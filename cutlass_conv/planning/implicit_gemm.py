@@ -74,10 +74,12 @@ class _Arguments(NamedTuple):
 
 
 def routes(task: Task, info: DeviceInfo) -> Iterable[GemmRoute]:
-    for kernel in implicit_gemm_kernels(info.arch, task.problem.dtype, task.kind):
-        if _can_do(kernel, task.problem):
-            for waves in (1, 2, 4) if task.kind is Pass.WGRAD else (1,):
-                yield GemmRoute(kernel, waves)
+    kernels = implicit_gemm_kernels(info.arch, task.problem.dtype, task.kind)
+    able = [kernel for kernel in kernels if _can_do(kernel, task.problem)]
+    # Every pass then pads a stem's input alike, and can share the copy.
+    able = [kernel for kernel in able if kernel.iterator is Iterator.STEM] or able
+    all_waves = (1, 2, 4) if task.kind is Pass.WGRAD else (1,)
+    return [GemmRoute(kernel, waves) for kernel in able for waves in all_waves]
 
 
 def _can_do(kernel: ImplicitGemmSpec, problem: Problem) -> bool:

@@ -74,20 +74,44 @@ struct ImplicitGemm {
   }
 
 #ifdef __CUDACC__
+  struct Block {
+    int row, column, group, slice;
+    int r, s;  // the first tap of a strided dgrad's phase
+    Phase phase;
+  };
+
+  // Called again after the mainloop, which has no registers to spare for keeping the answer. The
+  // volatile read stops the compiler from keeping it anyway.
+  static CUTLASS_DEVICE Block locate(const Params& params) {
+    const Arguments& args = params.args;
+    int index;
+    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+    Block block{};
+    block.column = args.tiles_n.peel(index) * Tile::kN;
+    block.group = args.groups.peel(index);
+    block.slice = args.slices.peel(index);
+    block.row = index * Tile::kM;
+    if constexpr (kIsStridedDgrad) {
+      // A phase is the input pixels that one first tap, and every stride-th after it, can reach.
+      const auto& problem = params.problem;
+      Phase& phase = block.phase;
+      params.stride_w(block.r, block.s, block.slice);
+      cutlass::conv::strided_dgrad_starting_coords(problem, params.stride_h, params.stride_w,
+                                                   block.r, block.s, phase.h, phase.w);
+      phase.step_h = problem.stride_h;
+      phase.step_w = problem.stride_w;
+      phase.is_short_h = phase.h + (args.output.rows[0].value - 1) * phase.step_h >= problem.H;
+      phase.is_short_w = phase.w + (args.output.columns[0].value - 1) * phase.step_w >= problem.W;
+    }
+    return block;
+  }
+
   static CUTLASS_DEVICE void run(const Params& params) {
     const Arguments& args = params.args;
     const auto& problem = params.problem;
     SharedStorage& shared = *dynamic_shared<SharedStorage>();
-
-    int block = blockIdx.x;
-    const int column = args.tiles_n.peel(block) * Tile::kN;
-    const int group = args.groups.peel(block);
-    const int slice = args.slices.peel(block);
-    const int row = block * Tile::kM;
-    const Element* a = static_cast<const Element*>(args.a.data) + group * args.a_group;
-    const Element* b = static_cast<const Element*>(args.b.data) + group * args.b_group;
-
     const int thread = threadIdx.x, warp = cutlass::canonical_warp_idx_sync(), lane = thread % 32;
+
     typename Mma::FragmentC sums;
     sums.clear();
     auto multiply = [&](int iterations, IteratorA iterator_a, IteratorB iterator_b) {
@@ -95,32 +119,29 @@ struct ImplicitGemm {
       mma(iterations, sums, iterator_a, iterator_b, sums);
     };
 
-    Phase phase{};
+    Block block = locate(params);
+    const Element* a = static_cast<const Element*>(args.a.data) + block.group * args.a_group;
+    const Element* b = static_cast<const Element*>(args.b.data) + block.group * args.b_group;
     if constexpr (kIsStridedDgrad) {
-      // A phase is the input pixels that one first tap, and every stride-th after it, can reach.
-      int r, s;
-      params.stride_w(r, s, slice);
-      cutlass::conv::strided_dgrad_starting_coords(problem, params.stride_h, params.stride_w, r, s,
-                                                   phase.h, phase.w);
-      if (phase.h >= problem.H || phase.w >= problem.W) return;
-      phase.step_h = problem.stride_h;
-      phase.step_w = problem.stride_w;
-      phase.is_short_h = phase.h + (args.output.rows[0].value - 1) * phase.step_h >= problem.H;
-      phase.is_short_w = phase.w + (args.output.columns[0].value - 1) * phase.step_w >= problem.W;
+      if (block.phase.h >= problem.H || block.phase.w >= problem.W) return;
+      const int r = block.r, s = block.s;
       if (r < problem.R && s < problem.S) {
         multiply(int(args.iterations) * problem.num_gemm_k_filter_positions(r, s),
                  IteratorA(params.iterator_a, problem, a, thread, params.stride_h, params.stride_w,
-                           r, s, {row, 0}),
-                 IteratorB(params.iterator_b, problem, b, thread, r, s, {0, column}));
+                           r, s, {block.row, 0}),
+                 IteratorB(params.iterator_b, problem, b, thread, r, s, {0, block.column}));
       }
     } else {
-      const int depth = kIsWgrad ? slice * Tile::kK : 0;
-      multiply(args.iterations, IteratorA(params.iterator_a, problem, a, thread, {row, depth}),
-               IteratorB(params.iterator_b, problem, b, thread, {depth, column}));
+      const int depth = kIsWgrad ? block.slice * Tile::kK : 0;
+      multiply(args.iterations,
+               IteratorA(params.iterator_a, problem, a, thread, {block.row, depth}),
+               IteratorB(params.iterator_b, problem, b, thread, {depth, block.column}));
     }
 
+    block = locate(params);
     TileWriter<typename Stock::Epilogue, !kIsWgrad> writer(shared.epilogue, thread, warp, lane);
-    writer.write(sums, args.output, phase, group, kIsWgrad ? slice : 0, row, column);
+    writer.write(sums, args.output, block.phase, block.group, kIsWgrad ? block.slice : 0, block.row,
+                 block.column);
   }
 #endif
 };
