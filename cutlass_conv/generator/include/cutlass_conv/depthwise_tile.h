@@ -1,0 +1,301 @@
+// What the depthwise kernels share: how a block finds its tile, and brings the window of pixels
+// that it needs into shared memory. `planning/depthwise_tiling.py` explains the geometry, and holds
+// the twins of these structs.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cutlass_conv/arguments.h"
+#include "cutlass_conv/entry.h"
+
+namespace cutlass_conv::depthwise {
+
+constexpr int kThreads = 128;
+constexpr int kPixelBytes = 64;  // a block works on one slab of so many bytes of channels
+constexpr int kRunsInPixel = kPixelBytes / 16;
+// A thread keeps a strip of outputs in registers. Seven divides the usual maps, and being odd it
+// puts the strips of a warp's two halves in different banks.
+constexpr int kStripRows = 2, kStripColumns = 7;
+constexpr int kMostTaps = 7;  // along a row, in one unrolled step
+
+template <class T>
+CUTLASS_CONV_DEVICE T& shared_at(int byte) {
+  return *reinterpret_cast<T*>(dynamic_shared<char>() + byte);
+}
+
+// A team of lanes spans a slab, and each lane computes on the channels of one 4-byte bank.
+template <class Element>
+struct Slab {
+  using Sum = std::conditional_t<std::is_same_v<Element, double>, double, float>;
+  using Bits = std::conditional_t<sizeof(Element) == 2, uint16_t, Element>;
+  static constexpr int kChannels = kPixelBytes / sizeof(Element);
+  static constexpr int kRun = 16 / sizeof(Element);
+  static constexpr int kPack = sizeof(Element) == 2 ? 2 : 1;
+  static constexpr int kLanes = kChannels / kPack, kLaneBytes = kPixelBytes / kLanes;
+  static constexpr int kTeams = kThreads / kLanes;
+  static constexpr int kSumBytes = kChannels * sizeof(Sum);
+  using Packed = std::conditional_t<kPack == 2, uint32_t, Element>;
+  using Sums = Vector<Sum, kPack>;
+  using Run = Vector<Packed, kRun / kPack>;
+
+  static CUTLASS_CONV_DEVICE Sums widen(Packed packed) {
+    Sums sums;
+    if constexpr (std::is_same_v<Element, __half>) {
+      asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+          : "=f"(sums.at[0]), "=f"(sums.at[1])
+          : "r"(packed));
+    } else if constexpr (kPack == 2) {
+      sums = {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
+    } else {
+      sums = {packed};
+    }
+    return sums;
+  }
+
+  static CUTLASS_CONV_DEVICE Packed narrow(const Sum* sums) {
+    if constexpr (std::is_same_v<Element, __half>) {
+      const __half2_raw pair = __floats2half2_rn(sums[0], sums[1]);
+      return pair.x | uint32_t(pair.y) << 16;
+    } else if constexpr (kPack == 2) {
+      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(sums[0], sums[1]);
+      return pair.x | uint32_t(pair.y) << 16;
+    } else {
+      return sums[0];
+    }
+  }
+
+  // A lane's share of adjacent pixels of a window.
+  template <int kCount>
+  static CUTLASS_CONV_DEVICE void read(Sums (&values)[kCount], int byte) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = widen(shared_at<Packed>(byte + i * kPixelBytes));
+  }
+
+  static CUTLASS_CONV_DEVICE void add_product(Sums& sums, const Sums& a, const Sums& b) {
+#pragma unroll
+    for (int e = 0; e < kPack; ++e) sums.at[e] = fma(a.at[e], b.at[e], sums.at[e]);
+  }
+};
+
+// Where a tile starts in the image, or a strip in its tile.
+struct Spot {
+  int line, position;
+};
+
+// Where a chunk starts in the filter.
+struct Chunk {
+  int phase = 0, tap = 0;
+};
+
+// How one axis is cut up. The methods peel their digits off a flat index.
+struct Side {
+  Divisor lattices;  // lines in an image
+  Word lines, length;
+  Divisor tiles, bundles;      // along a line, and across the lines
+  Divisor strips, tile_lines;  // the same, for the strips of a tile
+  Word period, whole, rest;    // the filter has period * whole + rest taps
+  Divisor phases, depth;       // of a chunk: its phases, and its taps in each
+  Divisor phase_chunks, tap_chunks;
+
+  CUTLASS_CONV_DEVICE Spot tile(int& index, int strip_size) const {
+    const int position = tiles.peel(index) * int(strips.value) * strip_size;
+    return {bundles.peel(index) * int(tile_lines.value), position};
+  }
+  CUTLASS_CONV_DEVICE Spot strip(int& index, int strip_size) const {
+    const int position = strips.peel(index) * strip_size;
+    return {tile_lines.peel(index), position};
+  }
+  CUTLASS_CONV_DEVICE Chunk chunk(int& index) const {
+    const int phase = phase_chunks.peel(index) * int(phases.value);
+    return {phase, tap_chunks.peel(index) * int(depth.value)};
+  }
+  // Positions from a strip's first to the end of its line. A strip with none does not exist.
+  CUTLASS_CONV_DEVICE int room(Spot tile, Spot strip) const {
+    return tile.line + strip.line < int(lines) ? int(length) - tile.position - strip.position : 0;
+  }
+  // The taps that a chunk has in one of its phases.
+  CUTLASS_CONV_DEVICE int taps(Chunk chunk, int phase) const {
+    const int all = int(whole) + (chunk.phase + phase < int(rest));
+    return min(int(depth.value), all - chunk.tap);
+  }
+  CUTLASS_CONV_DEVICE int filter_index(Chunk chunk, int phase, int tap) const {
+    return chunk.phase + phase + (chunk.tap + tap) * int(period);
+  }
+};
+
+// Where the positions of the lines lie along one axis of a tensor.
+struct Track {
+  Word size, origin, per_lattice, per_phase, step;
+
+  template <class Int>
+  CUTLASS_CONV_DEVICE Int at(int lattice, int phase, int position) const {
+    return Int(origin) + lattice * Int(per_lattice) + phase * Int(per_phase) + position * Int(step);
+  }
+  template <class Int>
+  CUTLASS_CONV_DEVICE bool holds(Int coordinate) const {
+    return std::make_unsigned_t<Int>(coordinate) < std::make_unsigned_t<Int>(size);
+  }
+};
+
+// One axis of a window: for each of the tile's lines, `phases` runs of `held` positions.
+struct Extent {
+  Track track;
+  Divisor held, phases, count;
+  Word table;  // in shared memory: each position's offset in the tensor
+
+  // Even a sum of two is negative.
+  static constexpr Word kOutside = -(Word(1) << 61);
+
+  CUTLASS_CONV_DEVICE void chart(int thread, const Side& side, Spot tile, Chunk chunk,
+                                 Word image_bytes, Word bytes) const {
+#pragma unroll 1
+    for (int i = thread; i < int(count.value); i += kThreads) {
+      int line = i;
+      const int position = tile.position + chunk.tap + held.peel(line);
+      const int phase = chunk.phase + phases.peel(line);
+      int image = line += tile.line;
+      const Word at = track.at<Word>(side.lattices.peel(image), phase, position);
+      const bool is_inside = line < int(side.lines) && track.holds(at);
+      shared_at<Word>(int(table) + 8 * i) = is_inside ? image * image_bytes + at * bytes : kOutside;
+    }
+  }
+  CUTLASS_CONV_DEVICE Word offset(int i) const { return shared_at<Word>(int(table) + 8 * i); }
+  CUTLASS_CONV_DEVICE int index(Spot strip, int phase) const {
+    return (strip.line * int(phases.value) + phase) * int(held.value) + strip.position;
+  }
+};
+
+// The pixels of a tensor that a tile reads, with zeros where they lie outside it. Strides and
+// dilation are undone on the way in, so that the arithmetic always walks adjacent pixels.
+template <class Element>
+struct Window {
+  using S = Slab<Element>;
+  using Run = typename S::Run;
+  using Bits = typename S::Bits;
+
+  Tensor tensor;
+  Word channels;
+  Extent rows, columns;
+  Word start, pitch, bytes;  // in shared memory
+
+  // A barrier must follow, before the loads.
+  CUTLASS_CONV_DEVICE void chart(const Side& down, Spot row, Chunk row_chunk, const Side& across,
+                                 Spot column, Chunk column_chunk) const {
+    constexpr Word kSize = sizeof(Element);
+    rows.chart(threadIdx.x, down, row, row_chunk, tensor.n * kSize, tensor.h * kSize);
+    columns.chart(kThreads - 1 - threadIdx.x, across, column, column_chunk, 0, tensor.w * kSize);
+  }
+
+  CUTLASS_CONV_DEVICE int byte(int row, int column) const {
+    return int(start) + row * int(pitch) + column * kPixelBytes;
+  }
+  CUTLASS_CONV_DEVICE int pixels() const {
+    return int(rows.count.value) * int(columns.count.value);
+  }
+
+  // The slab's channel that starts this thread's 16 bytes of each pixel.
+  static CUTLASS_CONV_DEVICE int own_channel() { return threadIdx.x % kRunsInPixel * S::kRun; }
+
+  // Starts to copy the 16 bytes that hold `channel` to this thread's place in its pixels.
+  CUTLASS_CONV_DEVICE void load(int channel) const {
+    constexpr int kBatch = 4, kStep = kThreads / kRunsInPixel;
+    const char* base = static_cast<const char*>(tensor.data);
+    base += (channel & -S::kRun) * sizeof(Element);
+#pragma unroll 1
+    for (int first = threadIdx.x / kRunsInPixel; first < pixels(); first += kBatch * kStep) {
+      Word from[kBatch];
+      int to[kBatch];
+      [[maybe_unused]] Run runs[kBatch] = {};
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        int row = min(first + b * kStep, pixels() - 1);
+        const int column = columns.count.peel(row);
+        from[b] = rows.offset(row) + columns.offset(column);
+        to[b] = byte(row, column) + own_channel() * sizeof(Element);
+      }
+      auto exists = [&](int b) { return first + b * kStep < pixels(); };
+      auto is_read = [&](int b) { return exists(b) && from[b] >= 0 && channel < int(channels); };
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+#if __CUDA_ARCH__ >= 800
+        if (is_read(b)) {
+          const uint32_t address = __cvta_generic_to_shared(&shared_at<Run>(to[b]));
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address),
+                       "l"(__cvta_generic_to_global(base + from[b])));
+        } else if (exists(b)) {
+          shared_at<uint4>(to[b]) = {};
+        }
+#else
+        if (is_read(b)) runs[b] = *reinterpret_cast<const Run*>(base + from[b]);
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (exists(b)) shared_at<Run>(to[b]) = runs[b];
+#endif
+      }
+    }
+  }
+
+  // With a channel multiplier, turns the input channels that this thread loaded into one for each
+  // of the output channels from `channel` on. An aligned run of outputs reads one run of inputs.
+  CUTLASS_CONV_DEVICE void spread(int channel, const Divisor& multiplier) const {
+    if (multiplier.value == 1) return;
+#pragma unroll 1
+    for (int i = threadIdx.x / kRunsInPixel; i < pixels(); i += kThreads / kRunsInPixel) {
+      int row = i;
+      const int column = columns.count.peel(row);
+      Bits* run = &shared_at<Bits>(byte(row, column)) + own_channel();
+      Bits values[S::kRun];
+#pragma unroll
+      for (int e = 0; e < S::kRun; ++e) {
+        values[e] = run[multiplier.quotient(channel + e) & (S::kRun - 1)];
+      }
+#pragma unroll
+      for (int e = 0; e < S::kRun; ++e) run[e] = values[e];
+    }
+  }
+
+  // The reverse, for dgrad. Deals the members of the groups from `group` on out to one copy of the
+  // window each, if they are among the `count` from `first`.
+  CUTLASS_CONV_DEVICE void deal(int group, const Divisor& multiplier, int first, int count) const {
+    const int members = multiplier.value, begin = group * members;
+    const int end = min(begin + S::kChannels * members, int(channels));
+#pragma unroll 1
+    for (int i = threadIdx.x / kRunsInPixel; i < pixels(); i += kThreads / kRunsInPixel) {
+      int row = i;
+      const int column = columns.count.peel(row);
+      const Word from = rows.offset(row) + columns.offset(column);
+#pragma unroll 1
+      for (int k = begin + own_channel(); k < end; k += S::kChannels) {
+        int channel = k - begin, member = multiplier.peel(channel);
+        const int ahead = first - member + (first < member ? members : 0);
+        if (ahead >= S::kRun && ahead + count <= members) continue;
+        Vector<Bits, S::kRun> run = {};
+        if (from >= 0) {
+          const char* pixel = static_cast<const char*>(tensor.data) + from;
+          run = *reinterpret_cast<const Vector<Bits, S::kRun>*>(pixel + k * sizeof(Element));
+        }
+#pragma unroll
+        for (int e = 0; e < S::kRun; ++e) {
+          if (member >= first && member < first + count) {
+            const int copy = (member - first) * int(bytes);
+            shared_at<Bits>(copy + byte(row, column) + channel * sizeof(Element)) = run.at[e];
+          }
+          if (++member == members) member = 0, ++channel;
+        }
+      }
+    }
+  }
+};
+
+// Waits for this thread's own loads.
+CUTLASS_CONV_DEVICE void await_loads() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory");
+#endif
+}
+
+}  // namespace cutlass_conv::depthwise
