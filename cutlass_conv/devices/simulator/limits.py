@@ -39,7 +39,7 @@ def violations(
             f"shared memory do not fit the {arch.shared_per_block} that {arch.name} gives a block"
         )
     if len(launch.params) != kernel.params_bytes:
-        yield f"the parameters have {len(launch.params)} bytes, and the PTX takes {kernel.params_bytes}"
+        yield f"{len(launch.params)} bytes of parameters, where the PTX takes {kernel.params_bytes}"
     if kernel.params_bytes > _PARAMS_BYTES:
         yield f"{kernel.params_bytes} bytes of parameters exceed {_PARAMS_BYTES}"
     for places, size, alignment in (

@@ -30,7 +30,7 @@ _DECLARATION = re.compile(
 )
 _DECLARATOR = re.compile(rf"({_NAME})\s*(?:<(\d+)>)?((?:\s*\[\d*\])*)\s*(?:=(.*))?", re.DOTALL)
 _PIECE = re.compile(r"\s*((?:\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,{\[(])+)(?:,|$)")
-_INTEGER = re.compile(r"([-+]?)\s*(0[xX][\da-fA-F]+|0[bB][01]+|\d+)U?")
+_INTEGER = re.compile(r"([-+]?)\s*(0[xX][\da-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)U?")
 
 
 class PtxError(Exception):
@@ -172,7 +172,7 @@ def literal(text: str, type_name: str) -> int | None:
         if 4 * len(text[2:]) == width:
             return int(text[2:], 16)
         (value,) = struct.unpack(">" + text[1].lower(), bytes.fromhex(text[2:]))
-    elif re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+    elif re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?", text):
         value = float(text)
     else:
         return None

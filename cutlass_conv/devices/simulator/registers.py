@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from cutlass_conv.devices.simulator.emitter import Emitter, Operation, Target
 
@@ -99,8 +100,7 @@ def _blocks(operations: Sequence[Operation]) -> list[_Block]:
             cuts |= {operation.immediate.position, position + 1}
         elif operation.name in ("exit", "trap"):
             cuts.add(position + 1)
-    edges = sorted(cuts)
-    blocks = {first: _Block(first, end - 1) for first, end in zip(edges, edges[1:], strict=False)}
+    blocks = {first: _Block(first, end - 1) for first, end in pairwise(sorted(cuts))}
     for block in blocks.values():
         final = operations[block.last]
         if isinstance(final.immediate, Target):

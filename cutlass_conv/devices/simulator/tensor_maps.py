@@ -17,7 +17,7 @@ _CORNER_BITS = {3: 16, 4: 8, 5: 5}  # by rank
 _MAX_RANK = 5
 _MAGIC = 0x70616D74
 # As in `tma.cpp`. The address comes first, so that a launch can replace it.
-_LAYOUT = struct.Struct("<Q4Q5Q5H5B5B3h3hI")
+_LAYOUT = struct.Struct("<Q4Q5Q5H5B6B3h3hI")
 ADDRESS_ALIGNMENT = 16
 
 
@@ -90,6 +90,8 @@ def encode(tensor_map: TensorMap) -> bytes:
             f"the simulator lacks tensor maps with interleave {t.interleave}, swizzle "
             f"{t.swizzle} and data_type {t.data_type}"
         )
+    if t.swizzle and t.box[0] * _ELEMENT_BYTES[t.data_type] < _SWIZZLE_SPANS[t.swizzle]:
+        raise SimulatorError(f"the simulator lacks boxes that are narrower than their swizzle: {t}")
 
     def padded(values: tuple[int, ...] | None, length: int, filler: int) -> tuple[int, ...]:
         return (*(values or ()), *[filler] * length)[:length]
@@ -98,6 +100,7 @@ def encode(tensor_map: TensorMap) -> bytes:
         t.address,
         *padded(t.strides, 4, 0),
         *(size for sizes in (t.dims, t.box, t.element_strides) for size in padded(sizes, 5, 1)),
-        *(len(t.dims), t.data_type, t.swizzle, t.oob_fill, t.lower_corner is not None),
+        *(len(t.dims), t.data_type, _ELEMENT_BYTES[t.data_type], t.swizzle, t.oob_fill),
+        t.lower_corner is not None,
         *(*padded(t.lower_corner, 3, 0), *padded(t.upper_corner, 3, 0), _MAGIC),
     ).ljust(TENSOR_MAP_BYTES, b"\0")

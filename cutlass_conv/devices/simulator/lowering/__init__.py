@@ -3,6 +3,7 @@
 # Importing a module enters its rules in the table.
 from cutlass_conv.devices.simulator.lowering import (  # noqa: F401
     arithmetic,
+    bulk,
     conversion,
     matrix,
     memory,

@@ -120,10 +120,11 @@ def _with_carry(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
 
 @rule("setp")
 def set_predicate(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
-    if len(opcode.modifiers) == 2 and "f16" not in opcode.modifiers[1] and "|" not in operands[0]:
+    target = counted(operands, 3, 4)[0]
+    if len(opcode.modifiers) == 2 and "f16" not in opcode.modifiers[1] and "|" not in target:
         return lanewise(code, opcode, operands)
     outcomes = _compare(code, opcode, operands, complement=True)
-    for text, outcome in zip(operands[0].split("|"), outcomes, strict=False):
+    for text, outcome in zip(target.split("|"), outcomes, strict=False):
         code.apply("mov.pred", outcome, into=code.result(text.strip(), "pred"))
 
 

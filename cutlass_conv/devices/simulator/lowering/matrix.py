@@ -6,6 +6,7 @@ import re
 
 from cutlass_conv.devices.simulator.emitter import LANES, Emitter, Space
 from cutlass_conv.devices.simulator.lowering.rules import Opcode, branching, counted, rule
+from cutlass_conv.devices.simulator.parser import PtxError
 
 _ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f64": 64}  # the rest are bytes
 
@@ -56,3 +57,32 @@ def move_matrices(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
             code.emit(
                 name, [], [*code.sources(registers, "b32", int(count[1])), base], offset, space
             )
+
+
+@rule("wgmma.mma_async.sync.aligned")
+def multiply_by_warpgroup(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
+    m, n, k = _shape(opcode)
+    opcode.stem = f"wgmma.k{k}"
+    if (name := opcode.rest()) not in code.signatures or m != 64 or n not in range(8, 257, 8):
+        raise NotImplementedError
+    d, a, b, accumulates, *flags = counted(operands, 6, 8)
+    takes_registers = a[0] == "{"
+    # Only 16-bit types can be transposed, and A only in shared memory.
+    counted(operands, 6 + (2 - takes_registers) * (k == 16))
+    scale_a, scale_b, *transposes = map(code.integer, flags)
+    if not {scale_a, scale_b} <= {1, -1} or not set(transposes) <= {0, 1}:
+        raise PtxError(f"malformed PTX: wgmma cannot scale and transpose by {', '.join(flags)}")
+    # As in `wgmma.cpp`.
+    bits = (*[0, 0, *transposes][-2:], scale_a != scale_b, takes_registers)
+    with branching(code):
+        sums = code.results(d, "f32", n // 2)
+        sources = [*sums, code.source(accumulates, "pred"), code.source(b, "u64")]
+        sources += code.sources(a, "b32", 4) if takes_registers else [code.source(a, "u64")]
+        code.emit(name, sums, sources, n, sum(bit << place for place, bit in enumerate(bits)))
+
+
+@rule("wgmma.fence wgmma.commit_group wgmma.wait_group")
+def order_products(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
+    counts = counted(operands, int(opcode.stem == "wgmma.wait_group"))
+    with branching(code):
+        code.emit(opcode.rest(), immediate=sum(map(code.integer, counts)))

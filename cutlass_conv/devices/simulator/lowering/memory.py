@@ -110,13 +110,13 @@ def copy_async(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
     code.emit(name, [], [to.base, origin.base, taken], origin.offset, to.offset % 2**32)
 
 
-@rule("cp.async.commit_group")
+@rule("cp.async.commit_group cp.async.bulk.commit_group")
 def commit_group(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
     counted(operands, 0)
     code.emit(opcode.rest())
 
 
-@rule("cp.async.wait_group")
+@rule("cp.async.wait_group cp.async.bulk.wait_group")
 def wait_group(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
     code.emit(opcode.rest(), immediate=code.integer(counted(operands, 1)[0]))
 

@@ -104,7 +104,7 @@ def counted(operands: list[str], least: int, most: int | None = None) -> list[st
 
 @contextmanager
 def branching(code: Emitter) -> Iterator[None]:
-    """Turn the guard into a branch, for operations that act on all running lanes or make them wait."""
+    """Turn the guard into a branch, for operations that act on all running lanes."""
     if code.guard is None:
         yield
         return

@@ -56,6 +56,14 @@ void advance_cluster_barrier(Cluster& cluster) {
   }
 }
 
+// Its shared memory goes to the next block.
+void check_nothing_in_flight(const Block& block) {
+  if (!block.transfers.empty()) fault(0, "the block exits with a bulk copy into it in flight");
+  for (const Warp& warp : block.warps) {
+    if (!warp.bulk_stores.empty()) fault(0, "the block exits before a bulk store has read from it");
+  }
+}
+
 // Operands: the barrier, the number of threads or zero for all, and a vote.
 template <bool kWaits>
 void named_barrier(Warp& warp, const Instruction& in, Mask lanes) {
@@ -134,7 +142,7 @@ void arrive_at_barrier(Warp& warp, u32 number, u32 threads, bool waits, Mask vot
   if (waits) warp.park(warp.active, warp.next, State::kAtBarrier, number);
   advance_barrier(warp, number);
   // Otherwise the last warp to arrive would always be the first to go on.
-  if (!waits) return;
+  if (!waits || (warp.context->launch.shuffled && warp.block->cluster->random() % 2)) return;
   for (Path& path : warp.paths) {
     if (path.state == State::kReady && path.next == warp.next) path.state = State::kYielded;
   }
@@ -146,6 +154,7 @@ void release_after_exit(Warp& warp) {
     release_warp_barriers(warp);
   } else if (--block.live_warps == 0) {
     --block.cluster->live_blocks;
+    check_nothing_in_flight(block);
   }
   for (u32 number = 0; number < kNamedBarriers; ++number) {
     const Barrier& barrier = block.barriers[number];

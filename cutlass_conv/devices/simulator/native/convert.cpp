@@ -82,8 +82,7 @@ void define_conversions() {
 
   lanewise("narrow.rna", "tf32",
            [](float a) { return to_tf32(a, [](u32 bits) { return bits + 0x1000; }); });
-  lanewise("narrow.rn", "tf32",
-           [](float a) { return to_tf32(a, [](u32 bits) { return round_off<13>(bits) << 13; }); });
+  lanewise("narrow.rn", "tf32", [](float a) { return nearest_tf32(a); });
   lanewise("narrow.rz", "tf32", [](float a) { return to_tf32(a, [](u32 bits) { return bits; }); });
 
   // PTX has these only with .satfinite.

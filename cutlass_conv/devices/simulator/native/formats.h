@@ -63,6 +63,10 @@ inline u16 to_bf16(float value) {
   return value != value ? kNan16 : round_off<16>(bit_cast<u32>(value));
 }
 
+inline u32 nearest_tf32(float value) {
+  return value != value ? ~kSignBit & kTf32Bits : round_off<13>(bit_cast<u32>(value)) << 13;
+}
+
 // Rounds `value + error` to odd, where `error` is too small to change the double. A later rounding
 // to a format at least two bits shorter then gives what rounding once would have.
 inline float round_to_odd(double value, double error = 0) {

@@ -57,6 +57,9 @@ extern "C" const char* simulator_catalogue() {
     define_warp_operations();
     define_barriers();
     define_matrix_operations();
+    define_mbarriers();
+    define_bulk_copies();
+    define_warpgroup_operations();
     return listing.c_str();
   }();
   return text;

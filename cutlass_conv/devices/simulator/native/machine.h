@@ -33,7 +33,7 @@ struct Cluster;
 struct Instruction;
 using Handler = void (*)(Warp&, const Instruction&, Mask);
 
-// Instruction, Program, Buffer, Launch and Counters have twins in `runtime.py`.
+// Python fills in the next four structs: see `runtime.py` and `program.py`.
 struct Instruction {
   Handler run;
   const u32* operands;  // results, then sources
@@ -228,5 +228,8 @@ void define_memory_operations();
 void define_warp_operations();
 void define_barriers();
 void define_matrix_operations();
+void define_mbarriers();
+void define_bulk_copies();
+void define_warpgroup_operations();
 
 }  // namespace simulator

@@ -24,6 +24,11 @@ bool locate_lanes(Warp& warp, Mask lanes, Space space, u32 operand, s64 offset, 
 // The block whose shared memory a shared::cluster address is in.
 Block& owner_of(Warp& warp, int lane, u64 address);
 
+// Where a swizzle of 32, 64 or 128 bytes, for `bits` from 1 to 3, puts the chunk at `address`.
+inline u32 swizzled(u32 address, u32 bits) {
+  return address ^ (address >> 7 & ((1u << bits) - 1)) << 4;
+}
+
 inline u64 address_of(const Warp& warp, int lane, Space space, u32 operand, s64 offset) {
   if (space == Space::kGlobal || space == Space::kGeneric) {
     return warp.at<u64>(operand)[lane] + offset;
