@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from cutlass_conv.ops import batching  # noqa: F401  (registers the operators' vmap rules)
+from cutlass_conv.ops import batching
 from cutlass_conv.ops.context import current_target
 from cutlass_conv.ops.convolution import BACKWARD, FORWARD
 from cutlass_conv.ops.operator import LIBRARY
 
 _INPUT, _WEIGHT = (True, False, False), (False, True, False)
 _below_autograd = torch._C._AutoDispatchBelowAutograd
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
 
 
 def differentiable(
@@ -24,8 +26,9 @@ def differentiable(
     save: Callable[[Any, tuple, Any], None],
     backward: Callable[..., tuple],
     jvp: Callable[..., Any],
+    vmap: Callable[..., tuple] | None = None,
 ) -> Callable[..., Any]:
-    """Give `op` its derivatives, and return the function to call it through.
+    """Give `op` its derivatives and its `vmap` rule, and return the function to call it through.
 
     `torch.library.register_autograd` has no forward mode and does not work under `torch.func`.
     """
@@ -41,30 +44,28 @@ def differentiable(
 
     def function(**methods: Any) -> Any:
         methods |= {"backward": backward, "jvp": jvp}
-        body = {name: staticmethod(method) for name, method in methods.items()}
         title = "Cutlass" + op.name().partition("::")[2].title().replace("_", "")
-        is_transformable = "setup_context" in methods
-        return type(
-            title, (torch.autograd.Function,), body | {"generate_vmap_rule": is_transformable}
-        )
+        body = {name: staticmethod(method) for name, method in methods.items()}
+        return type(title, (torch.autograd.Function,), body)
 
     # `torch.func` needs the second form, which costs a binding of the signature on each call.
     plain = function(forward=forward_and_save)
-    transformable = function(forward=forward, setup_context=save)
+    transformable = function(
+        forward=forward, setup_context=save, vmap=vmap or partial(batching.one_by_one, op)
+    )
 
     def record(*args: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
-            return transformable.apply(*args)
         needs_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         if needs_grad or forward_ad._current_level >= 0:
             return plain.apply(*args)
         return forward(*args)
 
     LIBRARY.impl(op, record, "Autograd")
+    LIBRARY.impl(op, transformable.apply, "FuncTorchDynamicLayerFrontMode")
 
     def call(*args: Any) -> Any:
         # A graph must hold the operator itself. Eager code is spared a trip through the dispatcher.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or _is_transforming() or _is_tracing():
             return op(*args)
         return record(*args)
 
@@ -137,7 +138,7 @@ def _forward_backward(ctx: Any, grad: Tensor | None) -> tuple:
 def _needed(ctx: Any) -> tuple[bool, ...]:
     """`autograd.grad(loss, x)` needs no weight gradient, though the weight requires one."""
     needs = ctx.needs_input_grad[:3]
-    if sum(needs) < 2 or torch._C._are_functorch_transforms_active():
+    if sum(needs) < 2 or _is_transforming():
         return needs
     edges = ctx.next_functions
     return tuple(needs[i] and _will_run(edges[i][0]) for i in range(3))
@@ -176,5 +177,7 @@ def _backward_jvp(ctx: Any, *tangents: Tensor | None) -> tuple:
     return tuple(map(total, direct, (*_crossed(ctx, dx, dw, ctx.mask), None)))
 
 
-convolve = differentiable(FORWARD, _forward_save, _forward_backward, _forward_jvp)
-convolve_backward = differentiable(BACKWARD, _backward_save, _backward_backward, _backward_jvp)
+convolve = differentiable(FORWARD, _forward_save, _forward_backward, _forward_jvp, batching.forward)
+convolve_backward = differentiable(
+    BACKWARD, _backward_save, _backward_backward, _backward_jvp, batching.backward
+)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from cutlass_conv.ops.convolution import BACKWARD, FORWARD
-from cutlass_conv.ops.operator import LIBRARY
 
 
 def _fold(tensor: Tensor, mapped: int | None, size: int, axis: int) -> Tensor:
@@ -22,7 +21,7 @@ def _unfold(tensor: Tensor, size: int, axis: int) -> Tensor:
     return tensor.unflatten(axis, (size, tensor.shape[axis] // size))
 
 
-def _forward(info: Any, dims: tuple, *args: Any) -> tuple[Tensor, int]:
+def forward(info: Any, dims: tuple, *args: Any) -> tuple[Tensor, int]:
     size, (x, w, bias) = info.batch_size, args[:3]
     if dims[1] is None and dims[2] is None:
         return _unfold(FORWARD(_fold(x, dims[0], size, 0), *args[1:]), size, 0), 0
@@ -31,7 +30,7 @@ def _forward(info: Any, dims: tuple, *args: Any) -> tuple[Tensor, int]:
     return _unfold(FORWARD(x, w, bias, *args[3:8], args[8] * size, args[9]), size, 1), 1
 
 
-def _backward(info: Any, dims: tuple, *args: Any) -> tuple[tuple, tuple]:
+def backward(info: Any, dims: tuple, *args: Any) -> tuple[tuple, tuple]:
     size, (grad, x, w), groups, mask = info.batch_size, args[:3], args[8], args[9]
     axis = 0 if dims[2] is None and not (mask[1] or mask[2]) else 1
     grad, x = _fold(grad, dims[0], size, axis), _fold(x, dims[1], size, axis)
@@ -43,5 +42,13 @@ def _backward(info: Any, dims: tuple, *args: Any) -> tuple[tuple, tuple]:
     return tuple(t if a is None else _unfold(t, size, a) for t, a in pairs), axes
 
 
-torch.library.register_vmap(FORWARD, _forward, lib=LIBRARY)
-torch.library.register_vmap(BACKWARD, _backward, lib=LIBRARY)
+def one_by_one(op: Any, info: Any, dims: tuple, *args: Any) -> tuple[Any, int]:
+    """The rule for an operator that has no better one."""
+    mapped = list(zip(args, dims, strict=True))
+    results = [
+        op(*(arg.select(dim, i) if isinstance(dim, int) else arg for arg, dim in mapped))
+        for i in range(info.batch_size)
+    ]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), 0
