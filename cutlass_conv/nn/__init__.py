@@ -1,0 +1,1 @@
+"""The modules, and converting a model to them."""

@@ -1,0 +1,130 @@
+"""Converting a model in place, undoing that, and saying which layers were left alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from cutlass_conv.nn.classes import OURS, convert_class, is_converted, revert_class
+from cutlass_conv.nn.weights import move_back, move_to_channels_last
+
+M = TypeVar("M", bound=nn.Module)
+_NOT_CHOSEN = "convert has not been applied to it: `include` left it out, or it came later"
+
+
+def convert(
+    model: M,
+    *,
+    channels_last: bool = False,
+    include: Callable[[str, nn.Module], bool] | None = None,
+) -> M:
+    """Put every Conv1d, Conv2d and ConvTranspose2d of `model` on our kernels, in place.
+
+    `include(name, module)` chooses among them; a shared layer is asked once, by its first name.
+    `channels_last=True` also moves their weights, so that activations stay NHWC between layers.
+    `conversion_report` says what was left alone.
+
+    >>> convert(nn.Sequential(nn.Conv2d(3, 8, 3)))[0]
+    CutlassConv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
+    """
+    # All are chosen before any is changed, so a filter that raises leaves the model as it was.
+    chosen = [
+        layer
+        for name, layer in _convolutions(model)
+        if not _obstacle(layer) and (include is None or include(name, layer))
+    ]
+    for layer in chosen:
+        convert_class(layer)
+        if channels_last:
+            move_to_channels_last(layer)
+    return model
+
+
+def revert(model: M) -> M:
+    """Undo `convert`, in place: layers get back their classes, and weights their strides.
+
+    >>> revert(convert(nn.Conv2d(3, 8, 3)))
+    Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
+    """
+    for _, layer in _convolutions(model):
+        if is_converted(layer):
+            move_back(layer)
+            revert_class(layer)
+    return model
+
+
+@dataclass(frozen=True)
+class ConversionReport:
+    """A model's convolutions, by the names in `named_modules`."""
+
+    converted: tuple[str, ...]
+    skipped: dict[str, str]  # with the reason
+
+    def __str__(self) -> str:
+        count, total = len(self.converted), len(self.converted) + len(self.skipped)
+        lines = [f"  {layer_label(name)}: {reason}" for name, reason in self.skipped.items()]
+        heading = f"Convolution layers converted: {count} of {total}."
+        return "\n".join([f"{heading} Left alone:" if lines else heading, *lines])
+
+
+def conversion_report(model: nn.Module) -> ConversionReport:
+    """Which convolutions of `model` are ours now, and why the others are not.
+
+    >>> print(conversion_report(convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv3d(8, 8, 3)))))
+    Convolution layers converted: 1 of 2. Left alone:
+      1: there are no kernels for three spatial dimensions
+    """
+    layers = dict(_convolutions(model))
+    skipped = {
+        name: _obstacle(layer) or _NOT_CHOSEN
+        for name, layer in layers.items()
+        if not is_converted(layer)
+    }
+    return ConversionReport(tuple(name for name in layers if name not in skipped), skipped)
+
+
+def layer_label(name: str) -> str:
+    """`named_modules` calls the root ""."""
+    return name or "(model)"
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _convolutions(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Those that are not PyTorch's own modules can only be told by the names of their classes."""
+    check_module(model)
+    for name, module in model.named_modules():
+        is_named_so = "Conv" in getattr(module, "original_name", type(module).__name__)
+        has_weight = "weight" in dict(module.named_parameters(recurse=False))
+        if isinstance(module, _ConvNd) or (is_named_so and (has_weight or _is_quantized(module))):
+            yield name, module
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    return hasattr(module, "_packed_params")
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    if is_converted(layer):
+        return None
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "TorchScript modules cannot be changed: convert the Python model"
+    if _is_quantized(layer):
+        return "it is quantized, and runs on PyTorch's integer kernels"
+    if isinstance(layer, (nn.Conv3d, nn.ConvTranspose3d)):
+        return "there are no kernels for three spatial dimensions"
+    if isinstance(layer, nn.ConvTranspose1d):
+        return "there is no module for ConvTranspose1d: use a ConvTranspose2d of height 1"
+    if not isinstance(layer, tuple(OURS)):
+        return f"{type(layer).__name__} is not a Conv1d, Conv2d or ConvTranspose2d"
+    if "forward" in vars(layer):
+        return "its forward was replaced on the instance: convert it before that is done"
+    return None

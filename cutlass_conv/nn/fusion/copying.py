@@ -1,0 +1,47 @@
+"""A deep copy of a model whose hooks still reach whoever registered them."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    everyone = torch.nn.modules.module
+    return any(getattr(module, name) or getattr(everyone, f"_global{name}") for name in _HOOKS)
+
+
+def inference_copy(model: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {}
+    tables = [getattr(module, name) for module in model.modules() for name in _HOOKS]
+    tables = [table for table in tables if isinstance(table, dict)]
+    memo |= {id(table): OrderedDict() for table in tables}
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # as `weight_norm` leaves behind
+                memo[id(value)] = value.detach().clone()
+    duplicate = copy.deepcopy(model, memo)
+    for table in tables:
+        memo[id(table)].update({key: _rebound(hook, memo) for key, hook in table.items()})
+    duplicate.requires_grad_(False).eval()
+    for parameter in duplicate.parameters():
+        parameter.grad = None
+    return duplicate
+
+
+def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+    """What belongs to the model follows the copy. `deepcopy` would also copy a hook's collector."""
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _rebound(value.__self__, memo))
+    if isinstance(value, partial):
+        keywords = {name: _rebound(item, memo) for name, item in value.keywords.items()}
+        return partial(*(_rebound(item, memo) for item in (value.func, *value.args)), **keywords)
+    return memo.get(id(value), value)

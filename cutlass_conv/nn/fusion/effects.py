@@ -1,0 +1,91 @@
+"""Which of a graph's values may share memory, and which calls may write to it.
+
+It goes by what a call could do at any size and layout, not by what it did in the example.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from cutlass_conv.nn.fusion.calls import arguments, example, is_in_place, is_known, name_of
+from cutlass_conv.nn.fusion.program import call_kept
+
+POINTWISE = frozenset(
+    "add sub rsub mul div truediv neg abs pow sqrt rsqrt exp square clamp clip sigmoid tanh relu "
+    "relu6 leaky_relu silu gelu hardswish hardsigmoid hardtanh elu selu mish softplus prelu "
+    "batch_norm".split()
+)
+RESAMPLING = frozenset(
+    "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d interpolate pad cat "
+    "concat".split()
+)
+CONVOLUTIONS = frozenset(("conv2d", "conv2d_same", "convolution.default"))
+_MAKE_NEW_MEMORY = (
+    POINTWISE | RESAMPLING | CONVOLUTIONS | {"mean", "sum", "linear", "layer_norm", "clone", "size"}
+)
+# They write to an operand, and their names do not say so.
+_WRITE_QUIETLY = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+
+Memory = frozenset[fx.Node | None]
+# Inputs and the model's own tensors may all be one another's views.
+OUTSIDE: Memory = frozenset([None])
+
+
+class Effects:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.nodes = list(graph.nodes)
+        self.position = {node: i for i, node in enumerate(self.nodes)}
+        self.memory: dict[fx.Node, Memory] = {}  # by the nodes that may have allocated it
+        self.writes: dict[fx.Node, Memory] = {}
+        self.barriers: list[fx.Node] = []  # they may change what any later call does
+        self.exposed = OUTSIDE  # what code that is not in the graph may have kept hold of
+        for node in self.nodes:
+            self._visit(node)
+
+    def _visit(self, node: fx.Node) -> None:
+        operands = self.memory_of(node.all_input_nodes)
+        if node.op in ("placeholder", "get_attr", "output"):
+            self.memory[node] = OUTSIDE
+        elif node.target is call_kept or not is_known(node) or _is_switch(node):
+            self.exposed |= operands
+            self.memory[node] = self.writes[node] = self.exposed
+            if node.target is not call_kept:
+                self.barriers.append(node)
+        elif is_in_place(node) and node.args and isinstance(node.args[0], fx.Node):
+            self.memory[node] = self.writes[node] = self.memory[node.args[0]]
+        elif is_in_place(node) or "out" in node.kwargs or _writes_quietly(node):
+            self.memory[node] = self.writes[node] = operands | {node}
+        elif name_of(node) in _MAKE_NEW_MEMORY and example(node) is not None:
+            self.memory[node] = frozenset([node])
+        else:
+            self.memory[node] = operands | {node}
+
+    def memory_of(self, nodes: list[fx.Node]) -> Memory:
+        return frozenset().union(*(self.memory[node] for node in nodes))
+
+    def is_written(self, memory: Memory, after: fx.Node, before: fx.Node | None = None) -> bool:
+        start, stop = self.position[after], self.position[before or self.nodes[-1]]
+        return any(
+            start < self.position[node] < stop and (written & memory or node in self.barriers)
+            for node, written in self.writes.items()
+        )
+
+    def dies_at(self, value: fx.Node, last: fx.Node) -> bool:
+        """Whether nothing could see `last` write to `value`, but through its own result."""
+        memory, end = self.memory[value], self.position[last]
+        earlier = (node for node in self.nodes[:end] if self.memory[node] & memory)
+        is_read = any(self.position[user] > end for node in earlier for user in node.users)
+        return not is_read and not memory & self.exposed
+
+
+def _is_switch(node: fx.Node) -> bool:
+    """As `_set_grad_enabled` and `_enter_autocast` are."""
+    name = name_of(node)
+    is_private = name.startswith("_") and name != "_assert"
+    return is_private or (name.startswith("set_") and node.op == "call_function")
+
+
+def _writes_quietly(node: fx.Node) -> bool:
+    if name_of(node) == "batch_norm" and (given := arguments(node)):
+        return given["training"] is not False and given["running_mean"] is not None
+    return name_of(node) in _WRITE_QUIETLY or node.meta.get("mutates", False)

@@ -1,0 +1,77 @@
+"""Where a result may be NHWC, and where other code could tell that from the original format.
+
+No copy is added to the graph, so what shared memory still does: a convolution whose format could
+be seen writes the format that PyTorch would have chosen.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from cutlass_conv.nn.fusion import calls
+from cutlass_conv.nn.fusion.calls import example, name_of
+from cutlass_conv.nn.fusion.effects import CONVOLUTIONS, POINTWISE, RESAMPLING, Effects
+
+# Their results take the format of their input.
+_KEEP_FORMAT = POINTWISE | RESAMPLING | {"clone", "detach"}
+# They take any strides, and pass some on.
+_VIEWS = {"permute", "transpose", "getitem", "chunk", "split", "unpack", "unsqueeze", "expand_as"}
+_REDUCTIONS = {"mean", "sum", "amax"}
+# These return a view of one layout and a copy of another, which a later write would show.
+_VIEW_OR_COPY = {"reshape", "flatten", "contiguous", "to", "float", "type_as"}
+_FORGET_FORMAT = {"size", "linear", "layer_norm", "numel"}
+
+
+def find_formats(effects: Effects, ends: set[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+    """Those of `ends` whose format matters. Each is NHWC just if one of its tensors is."""
+    exact: set[fx.Node] = set()
+    deciding = {}
+    for node in reversed(effects.nodes):
+        if node in ends:
+            if node in exact:
+                deciding[node] = _deciding(node)
+                exact.update(deciding[node])
+        elif _shows_format(node, node in exact, effects):
+            exact.update(node.all_input_nodes)
+    return deciding
+
+
+def _shows_format(node: fx.Node, is_exact: bool, effects: Effects) -> bool:
+    name = name_of(node)
+    if name in _FORGET_FORMAT or _leaves_one_pixel(node):
+        return False
+    if name == "getattr":
+        return node.args[1] not in ("shape", "dtype", "device")
+    if name in _VIEW_OR_COPY:
+        if effects.is_written(effects.memory[node], node):
+            return True
+    elif name not in _KEEP_FORMAT | _VIEWS | _REDUCTIONS | CONVOLUTIONS:
+        return True
+    return is_exact
+
+
+def _leaves_one_pixel(node: fx.Node) -> bool:
+    """Such a result is in both formats at once."""
+    name, second = name_of(node), node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+    values = sorted(map(str, second)) if isinstance(second, (tuple, list)) else [str(second)]
+    if name in ("adaptive_avg_pool2d", "adaptive_max_pool2d"):
+        return set(values) == {"1"}
+    source = example(node.args[0]) if node.args else None
+    is_image = source is not None and source.dim() == 4
+    return name in _REDUCTIONS and is_image and values in (["2", "3"], ["-1", "-2"])
+
+
+def _deciding(node: fx.Node) -> list[fx.Node]:
+    """The weights on the way back from `node`, and the tensor in which that way ends."""
+    found = []
+    while True:
+        if conv := calls.convolution(node):
+            found.append(conv.weight)
+            node = conv.input
+            continue
+        images = [n for n in node.all_input_nodes if getattr(example(n), "ndim", 0) == 4]
+        if name_of(node) not in _KEEP_FORMAT or "memory_format" in node.kwargs or not images:
+            return [*found, node]
+        # The first operand that is not broadcast decides.
+        shape = str(example(node).shape)
+        node = next((n for n in images if str(example(n).shape) == shape), images[0])

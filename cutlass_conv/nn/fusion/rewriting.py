@@ -1,0 +1,89 @@
+"""Replacing each chain of a graph with one call. `fuse` and the compile backend share this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from cutlass_conv.nn.fusion import calls, runtime
+from cutlass_conv.nn.fusion.chains import Chain, find_chains, leftovers
+from cutlass_conv.nn.fusion.effects import Effects
+from cutlass_conv.nn.fusion.layouts import find_formats
+from cutlass_conv.nn.fusion.report import Fusion, Leftover
+from cutlass_conv.ops import functional
+
+_OURS: dict[Any, Any] = {
+    torch.conv1d: functional.conv1d,
+    torch.conv2d: functional.conv2d,
+    torch.conv_transpose2d: functional.conv_transpose2d,
+}
+
+
+class Rewriter:
+    """Rewrites `graph` in place. Weights stay live: each call folds what it is given."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        _drop_idle_calls(graph)
+        self.effects = Effects(graph)
+
+    def run(self) -> tuple[list[Fusion], list[Leftover]]:
+        chains = find_chains(self.effects, self.is_fixed)
+        fused = [Fusion(_layer(chain.nodes[0]), chain.steps) for chain in chains]
+        left = [Leftover(_layer(node), *rest) for node, *rest in leftovers(self.effects, chains)]
+        deciding = find_formats(self.effects, {chain.nodes[-1] for chain in chains})
+        # From the end, so that each operand is still there when its user is made.
+        for chain in sorted(chains, key=lambda c: -self.effects.position[c.nodes[-1]]):
+            end = chain.nodes[-1]
+            with self.graph.inserting_before(end):
+                channels_last = self._format(deciding[end]) if end in deciding else True
+                new = self.replacement(chain, channels_last)
+            new.meta = end.meta
+            end.replace_all_uses_with(new)
+            for node in reversed(chain.nodes):
+                self.graph.erase_node(node)
+        for node in self.graph.nodes:
+            if node.op == "call_function":
+                node.target = _OURS.get(node.target, node.target)
+        return fused, left
+
+    def is_fixed(self, node: fx.Node) -> bool:
+        """`torch.compile` guards on every size that it does not leave symbolic."""
+        return True
+
+    def format_of(self, node: fx.Node) -> fx.Node | bool:
+        """Whether the value is NHWC, or a node that will tell."""
+        return runtime.is_nhwc(calls.example(node))
+
+    def replacement(self, chain: Chain, channels_last: fx.Node | bool) -> fx.Node:
+        input, weight, bias, window, groups = chain.conv
+        vectors: Any = (None, bias)
+        if chain.affine:
+            vectors = self.graph.call_function(runtime.fold, (weight, bias, chain.affine))
+        settings = window, groups, chain.activation, channels_last
+        args = input, weight, vectors, chain.residual, *settings
+        return self.graph.call_function(runtime.convolve, args)
+
+    def _format(self, deciding: list[fx.Node]) -> fx.Node | bool:
+        answers = [self.format_of(node) for node in deciding]
+        open_ = tuple(answer for answer in answers if isinstance(answer, fx.Node))
+        if True in answers or not open_:
+            return True in answers
+        return open_[0] if len(open_) == 1 else self.graph.call_function(any, (open_,))
+
+
+def _layer(node: fx.Node) -> str:
+    return node.meta.get("module", node.name)
+
+
+def _drop_idle_calls(graph: fx.Graph) -> None:
+    """Dropout in eval mode returns its input, and a size that is not used is no user."""
+    for node in reversed(graph.nodes):
+        name, given = calls.name_of(node), calls.arguments(node)
+        if given and name.startswith("dropout") and given["training"] is False:
+            node.replace_all_uses_with(given["input"])
+            graph.erase_node(node)
+        elif name in ("size", "getattr") and not node.users:
+            graph.erase_node(node)

@@ -1,0 +1,57 @@
+"""Moving a layer's weight to channels-last memory, and back, within the same Parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+
+# The attribute of a moved layer that holds the old strides. They are kept by shape, since pruning
+# and parametrizations rename a weight. A plain attribute is copied and pickled with its layer.
+_OLD_STRIDES = "_strides_before_convert"
+
+
+def move_to_channels_last(layer: nn.Module) -> None:
+    old = vars(layer).get(_OLD_STRIDES, {}).copy()
+    for weight in _weights(layer):
+        _, c, r, s = weight.shape
+        if weight.stride() != (strides := (r * s * c, 1, s * c, c)):
+            old.setdefault(tuple(weight.shape), torch.empty_like(weight, device="meta").stride())
+            _restride(weight, strides)
+    vars(layer)[_OLD_STRIDES] = old
+
+
+def finish_moving(layer: nn.Module) -> None:
+    """A lazy layer had no weight to move when it was converted."""
+    if _OLD_STRIDES in vars(layer):
+        move_to_channels_last(layer)
+
+
+def move_back(layer: nn.Module) -> None:
+    old = vars(layer).pop(_OLD_STRIDES, {})
+    for weight in _weights(layer):
+        if strides := old.get(tuple(weight.shape)):
+            _restride(weight, strides)
+
+
+def _weights(layer: nn.Module) -> Iterator[nn.Parameter]:
+    """The weight, or what it is computed from. A sharded or quantized one has its own layout."""
+    found = list(layer.named_parameters(recurse=False))
+    if parametrize.is_parametrized(layer, "weight"):
+        found += layer.get_submodule("parametrizations.weight").named_parameters("weight", False)
+    for name, tensor in found:
+        is_plain = not is_lazy(tensor) and type(tensor.data) is Tensor and tensor.dim() == 4
+        if is_plain and name.startswith("weight") and tensor.shape[2:] == layer.kernel_size:
+            yield tensor
+
+
+def _restride(weight: nn.Parameter, strides: Sequence[int]) -> None:
+    for tensor in (weight, weight.grad):
+        if tensor is not None:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.data.new_empty_strided(tensor.shape, strides).copy_(
+                    tensor.data
+                )

@@ -1,0 +1,168 @@
+"""Judging each converted layer, and PyTorch beside it, against float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+from rich.text import Text
+from torch import Tensor, nn
+
+from cutlass_conv.nn.conversion import layer_label
+from cutlass_conv.ops.context import trace
+from cutlass_conv.ops.operator import Operator
+from cutlass_conv.planning.request import Task
+from cutlass_conv.tools.accuracy import relative_error, tolerance
+from cutlass_conv.tools.borrowing import borrowed, usable
+from cutlass_conv.tools.tables import Report, table
+from cutlass_conv.tools.watching import Site, Watcher, check_runnable, device_of, nothing_ran
+
+
+@dataclass(frozen=True)
+class Check:
+    """One result of one call. Errors are as `accuracy.relative_error` measures them."""
+
+    site: Site
+    result: str  # "output", "grad_input", "grad_weight" or "grad_bias"
+    kernel: str
+    error: float
+    torch_error: float
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def problem(self) -> str:
+        if math.isnan(self.error):
+            return "nothing could be judged, as the exact result is all NaN or infinite"
+        if math.isinf(self.error):
+            return f"{self.kernel} has NaN or infinity where float64 has none, or the reverse"
+        return f"{self.kernel} is off by {self.error:.1e}, and the limit is {self.tolerance:.1e}"
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    name: str
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """`layers` ran on our kernels. The other convolutions are in `not_compared`, with the reason."""
+
+    layers: tuple[LayerComparison, ...]
+    not_compared: dict[str, str]
+
+    @property
+    def failed(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self.layers if not layer.ok)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed
+
+    def parts(self, width: int) -> Iterator[RenderableType]:
+        numbers = ("ours", "PyTorch", "limit")
+        rows = table("layer", "result", *numbers, "", numbers=numbers)
+        checks = [check for layer in self.layers for check in layer.checks]
+        for check in checks:
+            errors = (f"{e:.1e}" for e in (check.error, check.torch_error, check.tolerance))
+            verdict = Text("ok", "green") if check.ok else Text("FAILED", "bold red")
+            rows.add_row(Text(str(check.site)), check.result, *errors, verdict)
+        yield rows
+        yield Text("\nEach figure is the worst relative error of any element, against float64.")
+        for name, reason in self.not_compared.items():
+            yield Text(f"Not compared: {layer_label(name)}: {reason}")
+        for check in checks:
+            if not check.ok:
+                yield Text(f"FAILED: {check.site}, {check.result}: {check.problem}", "red")
+        passed = len(self.layers) - len(self.failed)
+        yield Text(f"Layers within their limits: {passed} of {len(self.layers)}.")
+
+
+def compare(model: nn.Module, *inputs: Any, backward: bool = False) -> Comparison:
+    """Run each convolution on our kernels and on PyTorch, and judge both against float64.
+
+    Each gets the operands that it really meets in `model(*inputs)`. `backward=True` adds every
+    gradient, starting from a random one for the model's output. The model is left unchanged.
+
+    >>> report = compare(convert(model), x, backward=True)  # doctest: +SKIP
+    >>> assert report.ok, report  # doctest: +SKIP
+    """
+    model = usable(model, "compare")
+    check_runnable(model, inputs, "compare")
+    with torch.no_grad(), borrowed(model, inputs, all_gradients=backward) as stand_ins:
+        judge = _Judge(model)
+        went_backward = judge.run(stand_ins, [_random_gradient] if backward else [])
+    if not judge.checks:
+        raise nothing_ran(model, "compare", judge.fallbacks.values())
+    if backward and not went_backward:
+        raise ValueError("compare cannot go backward: no output of the model has a gradient")
+    layers = tuple(LayerComparison(name, tuple(checks)) for name, checks in judge.checks.items())
+    idle = (name for name in judge.conversion.converted if name not in judge.checks)
+    others = dict.fromkeys(idle, "it had no work in this run") | judge.conversion.skipped
+    return Comparison(layers, others | judge.fallbacks)
+
+
+def _random_gradient(output: Tensor) -> Tensor:
+    values = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.empty_like(output).copy_(values)
+
+
+class _Judge(Watcher):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.checks: dict[str, list[Check]] = {}
+        self.fallbacks: dict[str, str] = {}
+
+    def on_fallback(self, site: Site, reason: str, args: tuple, result: Any) -> None:
+        self.fallbacks[site.layer] = f"it ran on PyTorch: {reason}"
+
+    def on_operator(self, site: Site, operator: Operator, args: tuple) -> Sequence[Tensor]:
+        info = device_of(args[0], args[-1]).info
+        with trace() as ran:
+            result = operator.op(*args)
+        ours = (result,) if isinstance(result, Tensor) else result
+        if isinstance(plan := operator.plan(info, *args), str):
+            self.on_fallback(site, plan, args, result)
+        if isinstance(plan, str) or not ran.launches:
+            return ours
+
+        def by_torch(change: Callable[[Tensor], Tensor]) -> Sequence[Any]:
+            operands = (t if t is None else change(t) for t in args[: operator.tensors])
+            return operator.fall_back(*operands, *args[operator.tensors :])
+
+        theirs = by_torch(lambda t: t)
+        exact, squares = by_torch(_as_double), by_torch(lambda t: _as_double(t).square())
+        tasks = operator.request(info.arch, ours, *args).tasks
+        for task, stage in zip(tasks, plan.stages, strict=True):
+            if stage.kernel is None:
+                continue
+            i = task.output.slot - operator.tensors
+            error, torch_error = (
+                relative_error(t[i], exact[i], squares[i]) for t in (ours, theirs)
+            )
+            if isinstance(task, Task):
+                dtype, terms = task.problem.dtype, task.problem.macs
+            else:
+                dtype, terms = task.source.dtype, task.source.count
+            limit = tolerance(torch_error, dtype, terms / task.output.count)
+            check = Check(site, task.output.name, stage.kernel.name, error, torch_error, limit)
+            self.checks.setdefault(site.layer, []).append(check)
+            if not check.ok:
+                ours[i].copy_(theirs[i])  # so that the layers after it get sound operands
+        return ours
+
+
+def _as_double(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float64, memory_format=torch.contiguous_format)

@@ -1,0 +1,74 @@
+"""A pretrained ResNet-18 classifies a photo on our kernels, and is compared with PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+from cutlass_conv.nn.conversion import conversion_report, convert
+from cutlass_conv.ops.context import simulate, strict, trace
+from cutlass_conv.tools import zoo
+from cutlass_conv.tools.comparison import compare
+from cutlass_conv.tools.tables import table
+from cutlass_conv.tools.warming import warmup
+from cutlass_conv.tools.watching import device_of
+
+
+@contextmanager
+def gpu_or_simulator(arch: str | None, console: Console) -> Iterator[torch.device]:
+    """Says which it is. Naming an architecture asks for the simulator, even beside a GPU."""
+    if arch is None and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        info = device_of(torch.empty(0, device=device)).info
+        console.print(f"Running on the GPU: {info.name} ({info.arch.name}).")
+        yield device
+    else:
+        with simulate(arch or "sm_80") as simulator:
+            console.print(
+                f"Running in the simulator{'' if arch else ', as PyTorch sees no GPU'}: the CPU "
+                f"executes the kernels built for {simulator.info.arch.name}, which shows their "
+                "results but not their speed."
+            )
+            yield torch.device("cpu")
+
+
+def main(arch: str | None, console: Console) -> int:
+    """The exit code: 1 if a layer fails the comparison."""
+    with gpu_or_simulator(arch, console) as device, strict(), torch.no_grad():
+        torch.manual_seed(0)
+        x = zoo.photo().to(device, torch.float16)
+        model, why_random = zoo.pretrained_resnet18()
+        if why_random:
+            console.print(f"No network? {why_random}, so the weights are random.", style="yellow")
+        model = model.eval().to(device, torch.float16)
+        theirs = model(x)
+
+        convert(model, channels_last=True)
+        console.print(f"ResNet-18 in fp16. {conversion_report(model)}")
+        console.print("Getting its kernels ready. Each is compiled once, and then cached.")
+        for kernel in warmup(model, x):
+            console.print(f"  {kernel}")
+        with trace() as ran:
+            ours = model(x)
+        console.print(
+            f"Launches: {len(ran.launches)}. Copies: {len(ran.copies)}. "
+            f"Fallbacks: {len(ran.fallbacks)}.\n"
+        )
+        _show_labels(ours, theirs, console)
+        if why_random:
+            console.print("With random weights these labels mean nothing.", style="yellow")
+        report = compare(model, x)
+    console.print("", report)
+    return 0 if report.ok else 1
+
+
+def _show_labels(ours: Tensor, theirs: Tensor, console: Console) -> None:
+    rows = table("grace_hopper.jpg", "ours", "PyTorch", numbers=("ours", "PyTorch"))
+    chances, labels = torch.cat([ours, theirs]).float().softmax(1), zoo.labels()
+    for i in chances[0].topk(5).indices.tolist():
+        rows.add_row(labels[i], *(f"{chance:.1%}" for chance in chances[:, i].tolist()))
+    console.print(rows)

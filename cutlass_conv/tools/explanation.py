@@ -1,0 +1,191 @@
+"""What a model's convolutions would launch, worked out from shapes and strides alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+from rich.text import Text
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.nn.conversion import ConversionReport, conversion_report, convert
+from cutlass_conv.ops.context import binding_for
+from cutlass_conv.ops.operator import Operator
+from cutlass_conv.planning.plan import Copy, Stage, Step
+from cutlass_conv.planning.request import Task
+from cutlass_conv.tools.borrowing import tensors_in, usable
+from cutlass_conv.tools.rehearsal import rehearsal, rehearse
+from cutlass_conv.tools.tables import Report, table
+from cutlass_conv.tools.watching import Site, Watcher, pass_name
+
+_NO_STAGE = Stage("", None, (), ())
+_ROOM_FOR_A_LAYER_COLUMN = 120
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    """One pass of one call. A transposed layer goes forward by dgrad, and back by fprop."""
+
+    site: Site
+    name: str  # "fprop", "dgrad", "wgrad", "bias" or "copy"
+    flops: int
+    kernel: str | None = None  # the one that does the arithmetic
+    steps: tuple[Step, ...] = ()  # every launch, copies and sums included
+    copies: tuple[Copy, ...] = ()
+    seconds: float = 0.0  # modelled
+    fallback: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str
+    passes: tuple[PassPlan, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    device: DeviceInfo
+    passes: tuple[PassPlan, ...]  # in the order in which they would run
+    conversion: ConversionReport
+    as_if_converted: bool
+
+    @property
+    def layers(self) -> tuple[LayerPlan, ...]:
+        found: dict[str, list[PassPlan]] = {}
+        for one in self.passes:
+            found.setdefault(one.site.layer, []).append(one)
+        return tuple(LayerPlan(name, tuple(passes)) for name, passes in found.items())
+
+    @property
+    def fallbacks(self) -> tuple[PassPlan, ...]:
+        return tuple(one for one in self.passes if one.fallback)
+
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        return tuple(made for one in self.passes for made in one.copies)
+
+    @property
+    def launches(self) -> tuple[str, ...]:
+        """The kernel of each launch, as `trace` would list them."""
+        return tuple(step.kernel.name for one in self.passes for step in one.steps)
+
+    @property
+    def flops(self) -> int:
+        return sum(one.flops for one in self.passes)
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time of all our launches."""
+        return sum(one.seconds for one in self.passes)
+
+    def parts(self, width: int) -> Iterator[RenderableType]:
+        state = ", as if it were converted" if self.as_if_converted else ""
+        yield Text(f"The model on {self.device.name} ({self.device.arch.name}){state}:\n")
+        yield self._table(is_wide=width >= _ROOM_FOR_A_LAYER_COLUMN)
+        copied = sum(made.bytes for made in self.copies)
+        yield Text(
+            f"\nLaunches: {len(self.launches)}. Kernels: {len(set(self.launches))}. "
+            f"Copies: {len(self.copies)} ({copied / 1e6:.1f} MB). Fallbacks: {len(self.fallbacks)}."
+            f"\n{self.flops / 1e9:.3f} GFLOP. Our launches take {self.seconds * 1e6:.0f} µs. "
+            "Times are modelled, not measured."
+        )
+        yield Text(str(self.conversion))
+
+    def _table(self, is_wide: bool) -> RenderableType:
+        """Where there is no room for a column of layers, each gets a line above its kernels."""
+        first = ("layer", "pass", "kernel") if is_wide else ("pass", "layer and kernel")
+        rows = table(*first, "copies", "GFLOP", "µs", numbers=("GFLOP", "µs"))
+        shown = ""
+        for one in (one for layer in self.layers for one in layer.passes):
+            if not is_wide and shown != str(one.site):
+                rows.add_row("", Text(shown := str(one.site), "bold"))
+            what = f"PyTorch: {one.fallback}" if one.fallback else one.kernel or "-"
+            copies = (f"{c.operand} ({c.reason})" if is_wide else c.operand for c in one.copies)
+            rows.add_row(
+                *([Text(str(one.site))] if is_wide else []),
+                one.name,
+                Text(what, "yellow" if one.fallback else ""),
+                (", " if is_wide else "\n").join(copies),
+                f"{one.flops / 1e9:.3f}",
+                "" if one.fallback else f"{one.seconds * 1e6:.1f}",
+            )
+        return rows
+
+
+def explain(model: nn.Module, *inputs: Any, arch: str | None = None) -> Explanation:
+    """For each layer and pass of `model(*inputs)`: its kernel and copies, or why it falls back.
+
+    Nothing is compiled, computed or changed, and meta tensors will do. The backward passes are
+    those that autograd would run now, so `torch.no_grad()` leaves them out. A model with no
+    converted layer is explained as `convert` would leave it. The plans are for `arch`, else for
+    the simulator or the GPU in use, else for an H100.
+
+    >>> layer = nn.Conv2d(64, 64, 3, device="meta")
+    >>> [one.name for one in explain(layer, torch.empty(8, 64, 56, 56, device="meta")).passes]
+    ['fprop', 'wgrad', 'bias']
+    """
+    model = usable(model, "explain")
+    info = _device_info(arch, [*tensors_in(inputs), *model.parameters()])
+    as_if_converted = not conversion_report(model).converted
+    with rehearsal(model, inputs) as stand_ins:
+        planner = _Planner(convert(model) if as_if_converted else model, info)
+        planner.run(stand_ins, [torch.empty_like])
+    return Explanation(info, tuple(planner.passes), planner.conversion, as_if_converted)
+
+
+def _device_info(arch: str | None, tensors: Sequence[Tensor]) -> DeviceInfo:
+    if arch is not None:
+        return DeviceInfo.typical(get_arch(arch))
+    on_gpu = next((tensor for tensor in tensors if tensor.is_cuda), None)
+    binding = binding_for(torch.empty(0, device="cpu") if on_gpu is None else on_gpu)
+    if binding is None and torch.cuda.is_available():
+        binding = binding_for(torch.empty(0, device="cuda"))
+    return binding.device.info if binding else DeviceInfo.typical(get_arch("sm_90"))
+
+
+class _Planner(Watcher):
+    def __init__(self, model: nn.Module, info: DeviceInfo) -> None:
+        super().__init__(model)
+        self.info = info
+        self.passes: list[PassPlan] = []
+
+    def on_other(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        return rehearse(func, args, kwargs)
+
+    def on_operator(self, site: Site, operator: Operator, args: tuple) -> Sequence[Tensor]:
+        outputs = operator.outputs(args[0].device, *args)
+        with _disable_current_modes():
+            plan = operator.plan(self.info, *args)
+            tasks = operator.request(self.info.arch, outputs, *args).tasks
+        fallback = plan if isinstance(plan, str) else None
+        stages = [_NO_STAGE] * len(tasks) if isinstance(plan, str) else plan.stages
+        padded = tuple(self.notes.copies)
+        for task, stage in zip(tasks, stages, strict=True):
+            flops = task.problem.flops if isinstance(task, Task) else 0
+            kernel = stage.kernel.name if stage.kernel else None
+            seconds = sum(step.work.seconds(self.info) for step in stage.steps)
+            copies, padded = padded + stage.copies, ()
+            self.passes.append(
+                PassPlan(
+                    site, pass_name(task), flops, kernel, stage.steps, copies, seconds, fallback
+                )
+            )
+        return outputs
+
+    def on_fallback(self, site: Site, reason: str, args: tuple, result: Any) -> None:
+        if site.backward:
+            (output, input, weight), transposed, mask = args[:3], args[7], (False, *args[10])
+        else:
+            (input, weight), output, transposed, mask = args[:2], result, args[6], (True,)
+        flops = 2 * (input if transposed else output).numel() * math.prod(weight.shape[1:])
+        names = ("dgrad", "fprop") if transposed else ("fprop", "dgrad")
+        for name, is_run in zip((*names, "wgrad", "bias"), mask, strict=False):
+            if is_run:
+                self.passes.append(PassPlan(site, name, flops * (name != "bias"), fallback=reason))

@@ -1,0 +1,154 @@
+"""Seeing each convolution of a model's run, forward and backward, with the layer it belongs to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cutlass_conv.devices.base import Device
+from cutlass_conv.errors import UnsupportedError
+from cutlass_conv.nn.conversion import conversion_report, layer_label
+from cutlass_conv.ops.context import NO_DEVICE, binding_for, trace
+from cutlass_conv.ops.operator import OPERATORS, Operator
+from cutlass_conv.planning.request import BiasGradient, Packing, Task
+from cutlass_conv.tools.borrowing import tensors_in
+
+_ATEN = torch.ops.aten
+_TORCH_CONVOLUTIONS = {
+    _ATEN.convolution.default,
+    _ATEN._convolution.default,
+    _ATEN.convolution_backward.default,
+}
+_NOT_A_LAYER = "it calls PyTorch's own function: call that of cutlass_conv"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One convolution in a run. `call` counts those of the same layer, from 0."""
+
+    layer: str
+    call: int
+    backward: bool = False
+
+    def __str__(self) -> str:
+        return layer_label(self.layer) + (f" (call {self.call + 1})" if self.call else "")
+
+
+def pass_name(task: Task | BiasGradient | Packing) -> str:
+    if isinstance(task, Task):
+        return task.kind.value
+    return "bias" if isinstance(task, BiasGradient) else "copy"
+
+
+def device_of(tensor: Tensor, target: str = "") -> Device:
+    if (binding := binding_for(tensor, target)) is None:
+        raise UnsupportedError(NO_DEVICE)
+    return binding.device
+
+
+def check_runnable(model: nn.Module, inputs: tuple, tool: str) -> None:
+    """For the tools that need kernels to run."""
+    tensors = [*tensors_in(inputs), *model.parameters()]
+    if any(tensor.is_meta for tensor in tensors):
+        raise ValueError(f"{tool} needs real tensors, not meta ones, which only explain takes")
+    if not any(binding_for(tensor) for tensor in tensors):
+        raise UnsupportedError(f"{tool} has no kernels to work with. {NO_DEVICE}")
+
+
+def nothing_ran(model: nn.Module, tool: str, reasons: Iterable[str]) -> Exception:
+    report = conversion_report(model)
+    if not report.converted:
+        return ValueError(
+            f"{tool} found no converted layer: call cutlass_conv.convert(model) first"
+        )
+    why = "; ".join(dict.fromkeys(reasons)) or "no converted layer was called"
+    return UnsupportedError(f"{tool} saw no layer run on our kernels: {why}")
+
+
+class Watcher(TorchDispatchMode):
+    """A subclass says what happens to our operators, and hears of PyTorch's convolutions."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.conversion = conversion_report(model)
+        self._running = [""]
+        self._calls = Counter[str]()
+        # Forward's sites, by the number that autograd gave the node that it made for them.
+        self._sites: dict[int, Site] = {}
+        self._reasons: dict[tuple[str, int], str] = {}
+
+    def on_operator(self, site: Site, operator: Operator, args: tuple) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def on_fallback(self, site: Site, reason: str, args: tuple, result: Any) -> None:
+        """`args` are those of `aten::convolution`, or of its backward."""
+
+    def on_other(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        return func(*args, **kwargs)
+
+    def run(self, inputs: tuple, seeds: Sequence[Callable[[Tensor], Tensor]]) -> bool:
+        """Call the model, and go backward once for each way of making an output's gradient.
+
+        Returns whether there was anything to go backward from.
+        """
+        with ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    self._follow(name, module, stack)
+            # What the modules and functions note on the way to an operator arrives here.
+            self.notes = stack.enter_context(trace())
+            stack.enter_context(self)
+            outputs = [t for t in tensors_in(self.model(*inputs)) if t.requires_grad]
+            for seed in seeds if outputs else ():
+                grads = [seed(output) for output in outputs]
+                torch.autograd.backward(outputs, grads, retain_graph=seed is not seeds[-1])
+        return bool(outputs)
+
+    def _follow(self, name: str, module: nn.Module, stack: ExitStack) -> None:
+        def leave(*_: object) -> None:
+            self._running.pop()
+
+        enter = module.register_forward_pre_hook(
+            lambda *_: self._running.append(name), prepend=True
+        )
+        stack.enter_context(enter)
+        stack.enter_context(module.register_forward_hook(leave, always_call=True))
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func in OPERATORS:
+            outputs = self.on_operator(self._site(), OPERATORS[func], args)
+            result = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        elif func in _TORCH_CONVOLUTIONS:
+            site, result = self._site(), self.on_other(func, args, kwargs or {})
+            noted = self.notes.fallbacks[-1] if self.notes.fallbacks else None
+            reason = noted or self.conversion.skipped.get(site.layer, _NOT_A_LAYER)
+            reason = self._reasons.setdefault((site.layer, site.call), reason)
+            site = replace(site, backward=func is _ATEN.convolution_backward.default)
+            self.on_fallback(site, reason, args, result)
+        else:
+            return self.on_other(func, args, kwargs or {})
+        self.notes.copies.clear()
+        self.notes.fallbacks.clear()
+        return result
+
+    def _site(self) -> Site:
+        node, layer = torch._C._current_autograd_node(), self._running[-1]
+        # Checkpointing calls modules again while it goes backward. Those are calls of their own.
+        is_backward = node is not None and len(self._running) == 1
+        if is_backward and (site := self._sites.get(node._sequence_nr())):
+            return replace(site, backward=True)
+        site = Site(layer, self._calls[layer], is_backward)
+        self._calls[layer] += 1
+        if not is_backward:
+            self._sites[torch.autograd._get_sequence_nr() - 1] = site
+        return site
