@@ -1,0 +1,58 @@
+// The forward pass on 8-bit operands: CUTLASS's iterators and mainloop, as `ImplicitGemm` sets them
+// up, and then `NarrowWriter`.
+#pragma once
+
+#include "cutlass_conv/implicit_gemm.h"
+#include "cutlass_conv/narrow_writer.h"
+
+namespace cutlass_conv {
+
+template <class Stock>
+struct NarrowGemm {
+  using Gemm = ImplicitGemm<Stock>;
+  using Mma = typename Stock::Mma;
+  using SharedStorage = typename Mma::SharedStorage;
+  static constexpr int kThreads = Gemm::kThreads;
+
+  struct Arguments {
+    GemmArguments gemm;
+    NarrowOutput output;
+  };
+
+  struct Params {
+    typename Gemm::Params gemm;
+    NarrowOutput output;
+  };
+
+  static int make_params(const Arguments& args, void* out) {
+    Params* params = static_cast<Params*>(out);
+    params->output = args.output;
+    return Gemm::make_params(args.gemm, &params->gemm);
+  }
+
+#ifdef __CUDACC__
+  static CUTLASS_DEVICE void run(const Params& params) {
+    using Element = typename Gemm::Element;
+    using Warp = typename Mma::Operator::Shape;
+    const auto& gemm = params.gemm;
+    const GemmArguments& args = gemm.args;
+    const int thread = threadIdx.x, warp = cutlass::canonical_warp_idx_sync(), lane = thread % 32;
+
+    auto block = Gemm::locate(gemm);
+    const Element* x = static_cast<const Element*>(args.a.data) + block.group * args.a_group;
+    const Element* w = static_cast<const Element*>(args.b.data) + block.group * args.b_group;
+    typename Mma::FragmentC sums;
+    sums.clear();
+    Mma mma(*dynamic_shared<SharedStorage>(), thread, warp, lane);
+    mma(args.iterations, sums, {gemm.iterator_a, gemm.problem, x, thread, {block.row, 0}},
+        {gemm.iterator_b, gemm.problem, w, thread, {0, block.column}}, sums);
+
+    block = Gemm::locate(gemm);
+    const int row = block.row + warp % Mma::WarpCount::kM * Warp::kM;
+    const int column = block.column + warp / Mma::WarpCount::kM * Warp::kN;
+    NarrowWriter<Warp>(args.output, params.output, lane, block.group, row, column).write(sums);
+  }
+#endif
+};
+
+}  // namespace cutlass_conv

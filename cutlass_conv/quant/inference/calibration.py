@@ -1,0 +1,163 @@
+"""Making an int8 or fp8 copy of a model, and saying which layers stayed in floating point."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from cutlass_conv.ops.context import binding_for
+from cutlass_conv.planning.narrow import why_no_narrow_kernel
+from cutlass_conv.problem import Axis, Problem
+from cutlass_conv.quant.inference.encoding import Encoding, encoding_of
+from cutlass_conv.quant.inference.layers import FloatConv2d, NarrowConv2d
+from cutlass_conv.quant.inference.observation import input_peaks
+
+# The attribute that says why a layer was not quantized. It is copied and pickled with its layer.
+_REASON = "_why_floating_point"
+# Where the `_conv_forward` of a layer that only convolves may come from.
+_PLAIN_MODULES = (nn.Conv2d.__module__, FloatConv2d.__module__, "cutlass_conv.nn.modules")
+# Their hooks work out a weight, which a quantized layer already has.
+_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    dtype: torch.dtype = torch.int8,
+    *,
+    include: Callable[[str, nn.Module], bool] | None = None,
+) -> nn.Module:
+    """A frozen copy of `model`, in eval mode, whose Conv2d layers run in int8 or fp8 e4m3.
+
+    Each layer's input scale comes from the largest value that it meets in `batches`. A batch is a
+    tensor, a tuple or list that starts with the model's inputs, or a mapping of keyword arguments.
+    `include(name, module)` chooses among the layers, and `calibration_report` says what was done.
+
+    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+    >>> type(calibrate(model, [torch.randn(4, 3, 9, 9)])[0]).__name__
+    'NarrowConv2d'
+    """
+    encoding = encoding_of(dtype)
+    _check(model, encoding)
+    with torch.inference_mode(False), torch.no_grad():
+        model = _copied(model).eval()
+        layers = {name: m for name, m in model.named_modules() if isinstance(m, _ConvNd)}
+        chosen = {name: m for name, m in layers.items() if include is None or include(name, m)}
+        peaks = input_peaks(model, chosen, batches)
+        made: dict[nn.Module, nn.Module] = {}
+        for name, layer in layers.items():
+            reason = _obstacle(layer, encoding) if name in chosen else "`include` left it out"
+            if reason := reason or _missing_range(peaks.get(name)):
+                vars(layer)[_REASON] = reason
+                if type(layer) is nn.Conv2d:
+                    layer.__class__ = FloatConv2d
+            else:
+                made[layer] = _quantized(name, layer, peaks[name], dtype)
+    for parent in list(model.modules()):
+        # `named_children` would list a layer that is used twice only once.
+        parent._modules.update({k: made[m] for k, m in parent._modules.items() if m in made})
+    model = made.get(model, model).eval().requires_grad_(False)
+    if not (report := calibration_report(model)).quantized:
+        warnings.warn(f"calibrate found nothing to quantize. {report}", stacklevel=2)
+    return model
+
+
+@dataclass(frozen=True)
+class CalibrationReport:
+    """A model's convolutions, by the names in `named_modules`."""
+
+    quantized: tuple[str, ...]
+    floating: dict[str, str]  # with the reason
+
+    def __str__(self) -> str:
+        count = len(self.quantized)
+        text = f"Convolution layers in 8 bits: {count} of {count + len(self.floating)}."
+        for name, reason in self.floating.items():
+            text += f"\n  {name or '(model)'} stays in floating point: {reason}"
+        return text
+
+
+def calibration_report(model: nn.Module) -> CalibrationReport:
+    """Which convolutions of `model` run in 8 bits, and why the others do not.
+
+    >>> model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 3, groups=8))
+    >>> print(calibration_report(calibrate(model, [torch.randn(1, 3, 9, 9)])))
+    Convolution layers in 8 bits: 1 of 2.
+      1 stays in floating point: it is depthwise, so tensor cores would gain nothing
+    """
+    modules = dict(model.named_modules())
+    return CalibrationReport(
+        tuple(name for name, module in modules.items() if isinstance(module, NarrowConv2d)),
+        {
+            name: getattr(module, _REASON, "calibrate has not seen it")
+            for name, module in modules.items()
+            if isinstance(module, _ConvNd)
+        },
+    )
+
+
+def _check(model: object, encoding: Encoding) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"expected a Python torch.nn.Module, got {type(model).__name__}")
+    for device in {parameter.device for parameter in model.parameters()}:
+        if device.type == "meta":
+            raise ValueError("calibrate needs a model with real weights, not meta ones")
+        if binding := binding_for(torch.empty(0, device=device)):
+            encoding.check_arch(binding.device.info.arch)
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    """Pruning and the old `weight_norm` leave tensors with a history, which `deepcopy` refuses."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+
+
+def _obstacle(layer: _ConvNd, encoding: Encoding) -> str | None:
+    if not isinstance(layer, nn.Conv2d):
+        return "only Conv2d has 8-bit kernels"
+    has_stock_forward = getattr(layer.forward, "__func__", None) is nn.Conv2d.forward
+    if not has_stock_forward or layer._conv_forward.__module__ not in _PLAIN_MODULES:
+        return "it has a forward of its own, which may do more than convolve"
+    if layer.weight.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"its weight is {layer.weight.dtype}"
+    if not layer.in_channels * layer.out_channels:
+        return "its weight has no elements"
+    # The smallest input stands for all: what depends on the input's size is checked at each size.
+    rows, columns = (Axis(taps, 1, taps) for taps in layer.kernel_size)
+    channels = layer.in_channels, layer.out_channels
+    problem = Problem(1, *channels, rows, columns, layer.groups, encoding.kernel_type)
+    if problem.is_depthwise:
+        return "it is depthwise, so tensor cores would gain nothing"
+    return why_no_narrow_kernel(problem)
+
+
+def _missing_range(peak: float | None) -> str | None:
+    if peak is None:
+        return "no batch reached it"
+    return None if peak else "its input was zero in every batch"
+
+
+def _quantized(name: str, layer: Any, peak: float, dtype: torch.dtype) -> NarrowConv2d:
+    """The new layer keeps the old one's forward hooks, and what the model stored on it."""
+    try:
+        made = NarrowConv2d(layer, peak, dtype)
+    except ValueError as error:
+        raise ValueError(f"cannot quantize layer {name!r}: {error}") from None
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if isinstance(hook, _WEIGHT_HOOKS):
+            del layer._forward_pre_hooks[key]
+    for key, value in vars(layer).items():
+        if key.startswith("_forward_") or not (key.startswith("_") or hasattr(made, key)):
+            vars(made)[key] = value
+    return made

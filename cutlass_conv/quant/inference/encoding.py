@@ -1,0 +1,111 @@
+"""The two 8-bit formats, and the layers' arithmetic written in PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cutlass_conv.errors import UnsupportedError
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.generator.narrow import FIRST_ARCH
+from cutlass_conv.ops.geometry import Geometry
+from cutlass_conv.planning.narrow import packing
+from cutlass_conv.problem import DType
+
+# PyTorch unfolds the whole batch for a float64 convolution, so it gets about this much at a time.
+_UNFOLDED_ELEMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class Encoding:
+    dtype: torch.dtype
+    # What holds the codes. An fp8 tensor would count as floating point, and get cast with a model.
+    storage: torch.dtype
+    kernel_type: DType
+    largest: float
+
+    def check_arch(self, arch: Arch) -> None:
+        if arch.number < (first := FIRST_ARCH[self.kernel_type]):
+            has_int8 = arch.number >= FIRST_ARCH[DType.S8]
+            advice = "calibrate with dtype=torch.int8" if has_int8 else "run the model in float16"
+            raise UnsupportedError(
+                f"{self.dtype} layers need sm_{first} or later, and this is {arch.name}: {advice}"
+            )
+
+    def scale_for(self, peak: Tensor) -> Tensor:
+        """What maps `peak` to the largest code. It is never too small to divide by."""
+        return (peak.float() / self.largest).clamp(min=torch.finfo(torch.float32).tiny)
+
+    def encode(self, values: Tensor, scale: Tensor) -> Tensor:
+        scaled = values.float() * scale.reciprocal()
+        if self.dtype is torch.int8:
+            return scaled.round().nan_to_num(0).clamp(-128, 127).to(torch.int8)
+        return scaled.clamp(-self.largest, self.largest).to(self.dtype).view(self.storage)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.view(self.dtype).float()
+
+
+ENCODINGS = (
+    Encoding(torch.int8, torch.int8, DType.S8, 127),
+    Encoding(torch.float8_e4m3fn, torch.uint8, DType.E4M3, 448),
+)
+STORED_AS = {encoding.storage: encoding for encoding in ENCODINGS}
+
+
+def encoding_of(dtype: torch.dtype) -> Encoding:
+    for encoding in ENCODINGS:
+        if encoding.dtype is dtype:
+            return encoding
+    raise ValueError(f"dtype must be torch.int8 or torch.float8_e4m3fn, got {dtype!r}")
+
+
+def pack(codes: Tensor, groups: int) -> Tensor:
+    """A KCRS weight as the kernels read it: KRSC, padded, and with small groups joined."""
+    k, c, r, s = codes.shape
+    packed = codes.new_zeros(k, r, s, packing(c * groups, k, groups)[1])
+    blocks = _blocks(packed, c * groups, groups)
+    blocks.copy_(codes.reshape(blocks.shape))
+    return packed
+
+
+def unpack(packed: Tensor, channels: int, groups: int) -> Tensor:
+    return _blocks(packed, channels, groups).flatten(0, 2)
+
+
+def _blocks(packed: Tensor, channels: int, groups: int) -> Tensor:
+    """A view of the codes that are not padding: joined group, group within it, then K, C, R, S."""
+    outer = packing(channels, len(packed), groups)[0]
+    inner = groups // outer
+    grid = packed[..., : channels // outer].unflatten(3, (inner, -1))
+    diagonal = grid.unflatten(0, (outer, inner, -1)).diagonal(dim1=1, dim2=5)
+    return diagonal.permute(0, 5, 1, 4, 2, 3)
+
+
+def convolve_in_torch(
+    input: Tensor,
+    packed: Tensor,
+    input_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+) -> Tensor:
+    """What the kernels compute, with every sum exact."""
+    encoding, channels = STORED_AS[packed.dtype], input.shape[1]
+    weight = encoding.decode(unpack(packed, channels, geometry.groups)).double()
+    stride, padding, dilation, _, (below, right), groups = geometry
+    unfolded = input.shape[1:].numel() * weight.shape[2:].numel()
+    results = []
+    for images in input.split(max(1, _UNFOLDED_ELEMENTS // max(1, unfolded))):
+        x = encoding.decode(encoding.encode(images, input_scale)).double()
+        sums = F.conv2d(
+            F.pad(x, (0, right, 0, below)), weight, None, stride, padding, dilation, groups
+        )
+        if encoding.dtype is torch.int8:
+            sums = sums.round()  # a GPU may pick an algorithm that transforms its operands
+        y = sums.float() * (input_scale * weight_scale)[:, None, None]
+        results.append((y if bias is None else y + bias[:, None, None]).to(input.dtype))
+    return torch.cat(results)

@@ -1,0 +1,153 @@
+"""The layers of a calibrated model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cutlass_conv.ops.functional import conv2d
+from cutlass_conv.ops.geometry import is_channels_last
+from cutlass_conv.problem import named_padding
+from cutlass_conv.quant.inference.convolution import narrow_convolution
+from cutlass_conv.quant.inference.encoding import STORED_AS, encoding_of, pack, unpack
+
+# Of the buffers' meaning, and of the packing of `codes`.
+FORMAT_VERSION = 1
+
+
+class NarrowConv2d(nn.Module):
+    """`conv` frozen in int8 or fp8, for inputs that stay within `input_peak` of zero.
+
+    >>> layer = NarrowConv2d(nn.Conv2d(8, 16, 3), input_peak=4.0, dtype=torch.int8)
+    >>> layer(torch.randn(1, 8, 5, 5)).shape
+    torch.Size([1, 16, 3, 3])
+    """
+
+    codes: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor
+    bias: Tensor | None
+
+    def __init__(self, conv: nn.Conv2d, input_peak: float, dtype: torch.dtype = torch.int8) -> None:
+        super().__init__()
+        encoding, weight = encoding_of(dtype), conv.weight.detach()
+        bias = None if conv.bias is None else conv.bias.detach().to(torch.float32, copy=True)
+        if not 0 < input_peak <= torch.finfo(torch.float32).max:
+            raise ValueError(f"input_peak must be positive and finite, got {input_peak}")
+        if not weight.isfinite().all():
+            raise ValueError("the weight holds NaN or infinity, so it has no scale")
+
+        self.in_channels, self.out_channels = conv.in_channels, conv.out_channels
+        self.kernel_size, self.stride, self.dilation = conv.kernel_size, conv.stride, conv.dilation
+        self.padding, self.padding_mode, self.groups = conv.padding, conv.padding_mode, conv.groups
+        if isinstance(conv.padding, str):
+            before, after = named_padding(
+                conv.padding, conv.kernel_size, conv.stride, conv.dilation
+            )
+        else:
+            before = after = conv.padding
+        self._border = (before[1], after[1], before[0], after[0])
+        self._float_dtype, self._channels_last = weight.dtype, is_channels_last(weight, weight)
+
+        scale = encoding.scale_for(weight.abs().amax((1, 2, 3)))
+        peak = torch.tensor(input_peak, dtype=torch.float32, device=weight.device)
+        codes = encoding.encode(weight, scale[:, None, None, None])
+        self.register_buffer("codes", pack(codes, conv.groups))
+        self.register_buffer("weight_scale", scale)
+        self.register_buffer("input_scale", encoding.scale_for(peak))
+        self.register_buffer("bias", bias)
+        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, device=weight.device))
+
+    @property
+    def weight(self) -> Tensor:
+        """The values that the codes stand for, made anew: models ask a weight for its dtype."""
+        codes = unpack(self.codes, self.in_channels, self.groups)
+        values = STORED_AS[codes.dtype].decode(codes) * self.weight_scale[:, None, None, None]
+        return self._float_like(values.shape).copy_(values)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"expected a tensor as input, got {type(input).__name__}")
+        if input.dim() == 3:
+            return self.forward(input.unsqueeze(0)).squeeze(0)
+        if input.dim() != 4:
+            raise RuntimeError(
+                f"expected 3D (unbatched) or 4D (batched) input, but got {list(input.shape)}"
+            )
+        left, right, top, bottom = self._border
+        if self.padding_mode != "zeros":
+            input = F.pad(input, self._border, mode=self.padding_mode)
+            left = right = top = bottom = 0
+        return narrow_convolution(
+            input,
+            self.codes,
+            self.input_scale,
+            self.weight_scale,
+            self.bias,
+            self.stride,
+            (top, left),
+            self.dilation,
+            (bottom - top, right - left),
+            self.groups,
+            self.in_channels,
+            self._channels_last,
+            "",  # with no backward pass, the device can be left to the time of the call
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"stride={self.stride}, padding={self.padding!r}, groups={self.groups}, "
+            f"dtype={STORED_AS[self.codes.dtype].dtype}"
+        )
+
+    def _float_like(self, shape: tuple[int, ...]) -> Tensor:
+        """An empty tensor of the dtype and memory format that a float layer's weight would have."""
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        device = self.codes.device
+        return torch.empty(shape, dtype=self._float_dtype, device=device, memory_format=layout)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Buffers take only the device of a cast. Its dtype and memory format are noted."""
+        shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
+        probe = fn(self._float_like(tuple(min(n, 2) for n in shape)))
+        self._float_dtype, self._channels_last = probe.dtype, is_channels_last(probe, probe)
+
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved.contiguous() if moved.dtype is tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Loading casts silently, which would turn another format's codes into wrong numbers."""
+        errors, given = args[-1], list[str]()
+        version = state_dict.get(f"{prefix}format_version")
+        if version is not None and not version.is_meta and version.item() != FORMAT_VERSION:
+            given.append(f"{prefix}format_version is {version.item()}, not {FORMAT_VERSION}")
+        for name, ours in self.named_buffers(recurse=False):
+            if (theirs := state_dict.get(prefix + name, ours)).dtype is not ours.dtype:
+                given.append(f"{prefix}{name} is {theirs.dtype}, not {ours.dtype}")
+        if given:
+            errors.append(
+                f"{'; '.join(given)}. The checkpoint must be of a model that this version of "
+                f"cutlass_conv calibrated with dtype={STORED_AS[self.codes.dtype].dtype}."
+            )
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class FloatConv2d(nn.Conv2d):
+    """A layer that `calibrate` left in floating point, on the ordinary kernels."""
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.padding_mode == "zeros":
+            return conv2d(
+                input, weight, bias, self.stride, self.padding, self.dilation, self.groups
+            )
+        input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        return conv2d(input, weight, bias, self.stride, 0, self.dilation, self.groups)

@@ -1,0 +1,77 @@
+"""Running a model on sample batches, to see how large each layer's input gets."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+def input_peaks(
+    model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Any]
+) -> dict[str, float]:
+    """The largest magnitude that each of `layers` was given, for those that were given any."""
+    peaks: dict[str, float] = {}
+    count = 0
+
+    def observe(name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        input = args[0] if args else next(iter(kwargs.values()), None)
+        if isinstance(input, Tensor) and input.numel():
+            peak = float(input.abs().max())
+            if not math.isfinite(peak):
+                raise ValueError(
+                    f"the input of layer {name!r} holds NaN or infinity in batch {count}, so it "
+                    "has no scale: check the data, and that the model does not overflow its dtype"
+                )
+            peaks[name] = max(peak, peaks.get(name, 0.0))
+
+    # Compiled code would not see the new hooks.
+    with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for name, layer in layers.items():
+            hook = layer.register_forward_pre_hook(partial(observe, name), with_kwargs=True)
+            stack.enter_context(hook)
+        for batch in [batches] if isinstance(batches, (Tensor, Mapping)) else batches:
+            args, kwargs = _placed(model, _arguments(model, batch))
+            model(*args, **kwargs)
+            count += 1
+    if not count:
+        raise ValueError("calibrate needs at least one batch of sample inputs, and got none")
+    return peaks
+
+
+def _arguments(model: nn.Module, batch: Any) -> tuple[tuple, dict[str, Any]]:
+    """A data loader puts labels after the inputs, so a model gets only as many as it requires."""
+    if isinstance(batch, Tensor):
+        return (batch,), {}
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    if not isinstance(batch, (tuple, list)) or not batch:
+        raise TypeError(
+            "expected each batch to be a tensor, a tuple or list that starts with the model's "
+            f"inputs, or a mapping of keyword arguments, but got {type(batch).__name__}"
+        )
+    required = sum(
+        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        for p in inspect.signature(model.forward).parameters.values()
+    )
+    return tuple(batch[: max(1, required)]), {}
+
+
+def _placed(model: nn.Module, arguments: Any) -> Any:
+    """On the model's device, and in its floating-point type, where it has just one of each."""
+    devices = {t.device for t in chain(model.parameters(), model.buffers())}
+    dtypes = {t.dtype for t in model.parameters() if t.is_floating_point()}
+    device, dtype = (found.pop() if len(found) == 1 else None for found in (devices, dtypes))
+
+    def place(tensor: Tensor) -> Tensor:
+        return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+    return tree_map_only(Tensor, place, arguments)

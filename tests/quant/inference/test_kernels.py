@@ -1,0 +1,171 @@
+import ctypes
+import shutil
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import cutlass_conv as cc
+from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.generator.build import build
+from cutlass_conv.generator.narrow import narrow_gemms, narrow_kernels
+from cutlass_conv.ops.context import override
+from cutlass_conv.planning.narrow import MOST_INT8_TERMS
+from cutlass_conv.planning.request import Options
+from cutlass_conv.problem import DType
+from cutlass_conv.quant.inference import NarrowConv2d
+from cutlass_conv.tools.exactness import LAYOUTS, laid_out
+from tests.quant.inference.oracle import FP8, INT8, assert_exact, expected, operands
+from tests.support import pinned
+
+WIDE = (torch.float16, torch.bfloat16, torch.float32)
+KERNEL_TYPES = {INT8: DType.S8, FP8: DType.E4M3}
+# Every kernel on the first architecture that has it, and the widest of each type on the rest.
+BUILDS = [
+    pytest.param(arch, dtype, spec, id=f"{arch}-{spec.name}")
+    for dtype, first in ((INT8, "sm_80"), (FP8, "sm_89"))
+    for arch in (first, "sm_90", "sm_100", "sm_120")
+    for spec in narrow_gemms(get_arch(arch), KERNEL_TYPES[dtype])
+    if arch == first or spec.tile.n == 128 or (arch == "sm_90" and spec.tile.m == 64)
+]
+
+
+@pytest.mark.parametrize(("arch", "dtype", "spec"), BUILDS)
+def test_each_kernel_is_exact_for_every_output(arch, dtype, spec):
+    channels = 3 if "stem" in spec.name else 72
+    # Whole and ragged runs of channels; even and odd planes.
+    for k, width in ((140, 13), (139, 12)):
+        for wide in WIDE:
+            for layout in (torch.contiguous_format, torch.channels_last):
+                conv = nn.Conv2d(channels, k, (3, 2), padding=(1, 0))
+                x, peak = operands(conv, (2, channels, 7, width), dtype, wide)
+                with cc.simulate(arch, shuffle=1) as simulator, pinned(spec.name):
+                    before = simulator.counters
+                    ran = assert_exact(conv, x.to(memory_format=layout), peak, dtype)
+                assert ran == [f"quantize_{spec.dtype.value}", spec.name]
+                assert (simulator.counters - before).tensor_macs >= 2 * 7 * 11 * conv.weight.numel()
+
+
+@pytest.mark.parametrize(("arch", "dtype", "spec"), BUILDS)
+def test_builds_match_their_specs_and_use_tensor_cores(arch, dtype, spec):
+    made = build(spec, get_arch(arch))
+    assert spec in narrow_kernels(made.arch)
+    assert made.spill_bytes == 0
+    assert made.registers <= spec.registers
+    host = ctypes.CDLL(str(made.host))
+    assert (host.shared_bytes(), host.block_threads()) == (spec.shared_bytes, spec.threads)
+
+    triton = find_spec("triton")
+    folder = triton and Path(triton.origin).parent / "backends/nvidia/bin"
+    if not (tool := shutil.which("cuobjdump", path=folder)):
+        pytest.skip("needs cuobjdump")
+    listing = subprocess.run(
+        [tool, "-sass", made.cubin], capture_output=True, text=True, check=True
+    )
+    # These two have fp8 only in their asynchronous instructions, so ptxas widens it to fp16.
+    fp8 = "HMMA" if arch in ("sm_90", "sm_100") else "QMMA"
+    assert ("IMMA" if dtype is INT8 else fp8) in listing.stdout
+
+
+def test_the_catalogue_follows_the_hardware():
+    counts = {name: len(narrow_kernels(get_arch(name))) for name in ("sm_75", "sm_86", "sm_120")}
+    assert counts == {"sm_75": 0, "sm_86": 5, "sm_120": 9}
+
+
+@st.composite
+def layers(draw):
+    def pair(low, high):
+        return draw(st.tuples(st.integers(low, high), st.integers(low, high)))
+
+    groups = draw(st.sampled_from([1, 1, 2, 3, 6]))
+    c, k = (groups * draw(st.sampled_from([1, 2, 3, 4, 5, 16, 24, 33, 68])) for _ in "ck")
+    taps, stride, dilation = pair(1, 4), pair(1, 3), pair(1, 2)
+    padding = draw(st.sampled_from([pair(0, 3), "valid", "same"]))
+    mode = draw(st.sampled_from(["zeros", "zeros", "reflect", "replicate", "circular"]))
+    stride = 1 if padding == "same" else stride
+    arguments = c, k, taps, stride, padding, dilation, groups, draw(st.booleans()), mode
+    return arguments, (draw(st.integers(1, 3)), c, *pair(7, 10))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=60)
+@given(layers(), st.sampled_from(LAYOUTS), st.sampled_from(WIDE), st.booleans())
+def test_any_layer_is_exact(device, dtype, layer, layout, wide, channels_last):
+    conv = nn.Conv2d(*layer[0])
+    x, peak = operands(conv, layer[1], dtype, wide)
+    if channels_last:
+        conv.to(memory_format=torch.channels_last)
+    assert_exact(conv, x, peak, dtype, device, lambda x: laid_out(x, layout))
+
+
+@pytest.mark.parametrize("wide", WIDE)
+def test_every_16_bit_value_is_quantized_as_torch_would(device, dtype, wide):
+    """Ties, subnormals, saturation and infinities, through a filter that only passes them on."""
+    bits = torch.arange(-(2**15), 2**15).to(torch.int16)
+    x = bits.view(torch.bfloat16 if wide is torch.float32 else wide).to(wide)
+    x = x.masked_fill(x.isnan(), 0).view(1, 64, 32, 32)
+    conv = nn.Conv2d(64, 64, 1, bias=False, dtype=wide)
+    nn.init.dirac_(conv.weight)
+    assert_exact(conv, x, 127.0 if dtype is INT8 else 448.0, dtype, device)
+
+
+def test_nan_is_zero_in_int8_and_stays_in_fp8(device, dtype):
+    conv = nn.Conv2d(16, 8, 1)
+    x, peak = operands(conv, (1, 16, 3, 3), dtype)
+    x[0, 5, 1, 1] = 0
+    wanted = expected(conv, x, peak, dtype)
+    x[0, 5, 1, 1] = torch.nan
+    if dtype is FP8:
+        wanted[0, :, 1, 1] = torch.nan
+    y = NarrowConv2d(conv, peak, dtype).to(device)(x.to(device))
+    torch.testing.assert_close(y.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_real_valued_fp8_sums_keep_their_precision(device, dtype):
+    conv, x = nn.Conv2d(256, 24, 3), torch.randn(1, 256, 6, 5)
+    y = NarrowConv2d(conv, 4.0, dtype).to(device)(x.to(device)).cpu()
+    limit = 1e-5 if device.type == "cpu" else 2e-3  # a tensor core's fp8 adders are short
+    torch.testing.assert_close(y, expected(conv, x, 4.0, dtype), rtol=0, atol=limit)
+
+
+def test_the_longest_int8_sum_does_not_overflow(device):
+    conv = nn.Conv2d(MOST_INT8_TERMS, 1, 1, bias=False)
+    nn.init.constant_(conv.weight, -1)
+    x = torch.full((1, MOST_INT8_TERMS, 1, 1), -2.0)
+    assert_exact(conv, x, 1.0, INT8, device)
+    longer = NarrowConv2d(nn.Conv2d(MOST_INT8_TERMS + 1, 1, 1), 1.0).to(device)
+    with pytest.raises(cc.UnsupportedError, match="could overflow int32"):
+        longer(torch.ones(1, MOST_INT8_TERMS + 1, 1, 1, device=device))
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize(("channels", "max_bytes"), [(3, 200), (20, 300), (20, 2000), (20, 5000)])
+def test_large_tensors_are_cut_into_launches(device, layout, channels, max_bytes):
+    conv = nn.Conv2d(channels, 12, 3, stride=(2, 1), padding=1)
+    x, peak = operands(conv, (2, channels, 9, 10), INT8)
+    with override(Options(max_bytes=max_bytes)):
+        ran = assert_exact(conv, x, peak, INT8, device, lambda x: laid_out(x, layout))
+    assert len(ran) > 2
+
+
+def test_a_strided_1x1_layer_reads_only_the_pixels_that_it_needs():
+    layer = NarrowConv2d(nn.Conv2d(64, 64, 1, stride=2), 1.0)
+    with cc.simulate("sm_80"), cc.trace() as ran:
+        layer(torch.randn(1, 64, 8, 8))
+    assert [(copy.operand, copy.bytes) for copy in ran.copies] == [("input", 64 * 4 * 4 * 4)]
+
+
+def test_codes_at_an_odd_address_are_copied(device, dtype):
+    conv = nn.Conv2d(32, 8, 3)
+    x, peak = operands(conv, (1, 32, 5, 6), dtype)
+    layer = NarrowConv2d(conv, peak, dtype).to(device)
+    codes = layer.codes
+    layer.codes = codes.new_empty(codes.numel() + 4)[4:].view_as(codes).copy_(codes)
+    with cc.trace() as ran:
+        assert torch.equal(layer(x.to(device)).cpu(), expected(conv, x, peak, dtype))
+    assert ("weight", "alignment") in [(copy.operand, copy.reason) for copy in ran.copies]
