@@ -8,10 +8,12 @@ from cutlass_conv.generator.arch import KIB, Arch
 from cutlass_conv.generator.spec import CUDA_TYPES, KernelSpec
 from cutlass_conv.problem import DType, Pass
 
-# The twins of the constants in `depthwise_tile.h` and `depthwise_wgrad.h`.
+# These, and the sizes below, are the twins of constants in the `depthwise_*.h` headers.
 PIXEL_BYTES = 64
 STRIP_ROWS, STRIP_COLUMNS = 2, 7
 PATCH_ROWS, PATCH_COLUMNS = 4, 7
+
+_TYPES = (DType.F16, DType.BF16, DType.F32, DType.F64)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class DepthwiseSpec(KernelSpec):
 
     @property
     def min_blocks(self) -> int:
-        return 3 if self.kind is Pass.WGRAD else 4
+        if self.kind is not Pass.WGRAD:
+            return 4
+        return 2 if self.dtype is DType.F64 else 3
 
     @property
     def shared_bytes(self) -> int:
@@ -75,6 +79,6 @@ class DepthwiseSpec(KernelSpec):
 
 
 def depthwise_kernels(arch: Arch, dtype: DType, kind: Pass) -> tuple[DepthwiseSpec, ...]:
-    if dtype is DType.BF16 and arch.number < 80:
+    if dtype.storage not in _TYPES or (dtype is DType.BF16 and arch.number < 80):
         return ()
     return (DepthwiseSpec(kind, dtype.storage),)

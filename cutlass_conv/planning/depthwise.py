@@ -71,12 +71,12 @@ class DepthwiseRoute:
         last = (problem.rows.taps - 1) * r + (problem.columns.taps - 1) * s
         walk = (0, k, r, s) if is_fprop else (last, k, -r, -s)
         arguments = (
-            *(divisor(choice.slabs), tiling.rows.words(), tiling.columns.words()),
-            *(tiling.strips, choice.chunks, divisor(problem.k_per_group), tiling.members),
+            (divisor(choice.slabs), tiling.rows.words(), tiling.columns.words()),
+            (tiling.strips, choice.chunks, divisor(problem.k_per_group), tiling.members),
             tiling.source.words(read_tensor(source), source.shape[3]),
             (task.w.read(), *walk, problem.k, divisor(tiling.taps), tiling.source.end),
-            *(written_tensor(task.output), problem.k if is_fprop else problem.c),
-            *(tiling.rows.lines.target, tiling.columns.lines.target),
+            (written_tensor(task.output), problem.k if is_fprop else problem.c),
+            (tiling.rows.lines.target, tiling.columns.lines.target),
             epilogue_arguments(task.epilogue, problem.dtype),
         )
         self._launch(draft, task, choice, arguments)
@@ -102,10 +102,10 @@ class DepthwiseRoute:
         tiling = choice.tiling
         sides = tiling.rows, tiling.columns
         arguments = (
-            *(divisor(choice.slabs), tiling.rows.words(), tiling.columns.words()),
-            *(tiling.strips, tiling.tiles, choice.shares, divisor(task.problem.k_per_group)),
+            (divisor(choice.slabs), tiling.rows.words(), tiling.columns.words()),
+            (tiling.strips, tiling.tiles, choice.shares, divisor(task.problem.k_per_group)),
             *((divisor(side.chunk.patches), side.chunk.taps) for side in sides),
-            *(divisor(tiling.patches), self.kernel.threads // WARP // tiling.patches),
+            (divisor(tiling.patches), self.kernel.threads // WARP // tiling.patches),
             tiling.source.words(read_tensor(task.x), task.x.shape[3]),
             tiling.gradient.words(read_tensor(task.y), task.y.shape[3]),
             written_tensor(task.w),
@@ -142,9 +142,11 @@ def _widest_across(task: Task) -> Task:
         return view.restrided([view.shape[i] for i in order], [view.strides[i] for i in order])
 
     residual = task.epilogue.residual
-    return Task(
-        task.kind,
-        replace(problem, rows=problem.columns, columns=problem.rows),
-        *map(turned, (task.x, task.w, task.y)),
-        replace(task.epilogue, residual=residual and turned(residual)),
+    return replace(
+        task,
+        problem=replace(problem, rows=problem.columns, columns=problem.rows),
+        x=turned(task.x),
+        w=turned(task.w),
+        y=turned(task.y),
+        epilogue=replace(task.epilogue, residual=residual and turned(residual)),
     )

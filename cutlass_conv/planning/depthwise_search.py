@@ -3,6 +3,7 @@ moves. The model ranks tilings. Its times are never results."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
@@ -13,6 +14,7 @@ from cutlass_conv.generator.arch import KIB
 from cutlass_conv.generator.depthwise import (
     PATCH_COLUMNS,
     PATCH_ROWS,
+    PIXEL_BYTES,
     STRIP_COLUMNS,
     STRIP_ROWS,
     DepthwiseSpec,
@@ -24,23 +26,28 @@ from cutlass_conv.problem import Pass, Problem, ceil_div
 WARP = 32
 # A small problem would rather have many small tiles, but their halos and partial sums may not take
 # a common filter's traffic beyond this multiple of the least possible.
-_MOST_TRAFFIC, _COMMON_TAPS = 2, 49
+_MOST_TRAFFIC, _COMMON_TAPS = 1.8, 49
 _MOST_STRIPS = 64  # in a tile
+_WAIT = 2  # assumed: the time that a lone block stalls, for each unit that it issues
 _RESERVED_SHARED = KIB  # by the driver, for each block
 
-# Instructions that a thread issues, roughly.
-_BLOCK = 150  # to find a tile and chart a window
-_LOAD = 20  # for each 16 bytes of a window
-_WEIGHT = 90  # for each 16 bytes of a filter
-_STRIP = 60  # to find a strip, and again for each patch of the filter
-_WRITE = 160  # for a strip's outputs
-_PARTIALS = 500
+# Instructions that a thread issues, rounded from the f16 kernels' machine code for sm_80.
+_CHART = 180  # to find a window
+_LOAD = 25  # for each 16 bytes of a window
+_DEAL = 150  # the same, in a dgrad with a multiplier
+_WEIGHT = 160  # for each 16 bytes of a filter
+_PATCH = 60  # to find a patch of the filter
+_STRIP = 320  # to find a strip of outputs and write it
+_GRADIENT = 110  # to find a strip of dY and read it
+_PARTIALS = 600
 
 
 class Choice(NamedTuple):
     tiling: Tiling
     slabs: int
     chunks: int
+    instructions: float  # that each thread issues
+    traffic: int  # bytes asked of global memory, with halos, filters and partial sums
     shares: int = 1  # of the tiles, in wgrad
 
     @property
@@ -52,20 +59,23 @@ class Choice(NamedTuple):
 @lru_cache(maxsize=1024)
 def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Choice:
     """There always is one: a single strip and a patch of the filter fit in shared memory."""
-    judge = _judge_wgrad if kernel.kind is Pass.WGRAD else _judge_stencil
-    most_bytes = _MOST_TRAFFIC * problem.fewest_bytes
+    most_bytes = _MOST_TRAFFIC * problem.fewest_bytes if problem.taps <= _COMMON_TAPS else math.inf
+    issue_rate = peak_macs(kernel.dtype, info, tensor_cores=False) / info.sm_count
+    # L2 serves the halos, at about twice the rate of memory.
+    byte_rate = 2 * info.arch.bandwidth_tbs * 1e12
 
-    def rank(judged: tuple[Choice, float, float]) -> tuple[bool, float]:
-        choice, instructions, moved = judged
-        resident = _resident(choice.tiling, info)
-        # A block waits for its loads, and only the other blocks of its SM can fill that time.
-        issued = ceil_div(choice.blocks, info.sm_count) * instructions * kernel.threads
-        seconds = issued * info.sm_count / peak_macs(kernel.dtype, info, tensor_cores=False)
-        seconds += moved / (info.arch.bandwidth_tbs * 1e12) / 2
-        return problem.taps <= _COMMON_TAPS and moved > most_bytes, seconds * (1 + 1 / resident)
+    def rank(choice: Choice) -> tuple[bool, float]:
+        each = ceil_div(choice.blocks, info.sm_count)
+        seconds = each * choice.instructions * kernel.threads / issue_rate
+        seconds += choice.traffic / byte_rate
+        # A block waits for its loads, and only the other blocks of its wave can fill that time.
+        waves = ceil_div(each, _resident(choice.tiling, info))
+        return choice.traffic > most_bytes, seconds * (1 + _WAIT * waves / each)
 
-    judged = (j for tiling in _tilings(kernel, problem) for j in judge(tiling, problem, info))
-    return min(judged, key=rank)[0]
+    tilings = _tilings(kernel, problem)
+    if kernel.kind is Pass.WGRAD:
+        return min((c for t in tilings for c in _wgrad_choices(t, problem, info)), key=rank)
+    return min((_stencil_choice(tiling, problem) for tiling in tilings), key=rank)
 
 
 def _resident(tiling: Tiling, info: DeviceInfo) -> int:
@@ -99,11 +109,10 @@ def _chunks(kernel: DepthwiseSpec, lines: Lines, patch: int) -> list[Chunk]:
         needed = ceil_div(lines.depth, patch)
         taps = ceil_div(lines.depth, needed)
         taps += taps == PATCH_COLUMNS - 1  # see `Wgrad::add_strip`
-        return [Chunk(n, taps, cut) for n in phases for cut in {min(needed, n) for n in (1, 2, 4)}]
-    depths = (
-        {min(lines.depth, patch * n) for n in (1, 2, 4, 8)} if lines.depth > 7 else {lines.depth}
-    )
-    return [Chunk(n, depth) for n in phases for depth in sorted(depths)]
+        cuts = sorted({min(needed, n) for n in (1, 2, 4)})
+        return [Chunk(n, taps, cut) for n in phases for cut in cuts]
+    depths = sorted({min(lines.depth, patch * n) for n in (1, 2, 4, 8)})
+    return [Chunk(n, depth) for n in phases for depth in depths]
 
 
 def _sides(lines: Lines, chunk: Chunk, strip: int) -> list[Side]:
@@ -116,11 +125,16 @@ def _sides(lines: Lines, chunk: Chunk, strip: int) -> list[Side]:
     return [Side(lines, chunk, strip, *shape) for shape in shapes]
 
 
-def _patch_instructions(kernel: DepthwiseSpec, rows: float, taps: float, height: int) -> float:
+def _patch_instructions(tiling: Tiling, rows: float, taps: float) -> float:
     """For one strip and a patch of `rows` by `taps`: reads, conversions and products."""
-    reads = (rows + height - 1) * (taps + (STRIP_COLUMNS - 1) * -(-taps // PATCH_COLUMNS))
-    products = height * rows * taps * STRIP_COLUMNS * kernel.pack
-    return _STRIP + reads * (2 * kernel.pack - 1) + products
+    pack, height = tiling.kernel.pack, min(STRIP_ROWS, tiling.rows.lines.length)
+    reads = (rows + height - 1) * (taps + (STRIP_COLUMNS - 1) * math.ceil(taps / PATCH_COLUMNS))
+    return _PATCH + reads * (2 * pack - 1) + height * rows * taps * STRIP_COLUMNS * pack
+
+
+def _turns(tiling: Tiling, pixels: int) -> int:
+    """The 16-byte accesses that each thread makes, to load so many pixels or taps of a slab."""
+    return ceil_div(pixels * PIXEL_BYTES // 16, tiling.kernel.threads)
 
 
 def _source_bytes(tiling: Tiling, problem: Problem) -> int:
@@ -128,54 +142,48 @@ def _source_bytes(tiling: Tiling, problem: Problem) -> int:
     return tiling.rows.reads * tiling.columns.reads * problem.k * problem.dtype.size
 
 
-def _judge_stencil(
-    tiling: Tiling, problem: Problem, info: DeviceInfo
-) -> Iterator[tuple[Choice, float, float]]:
-    kernel, rows, columns = tiling.kernel, tiling.rows.lines, tiling.columns.lines
-    is_dgrad, loaders = kernel.kind is Pass.DGRAD, kernel.threads // 4
+def _stencil_choice(tiling: Tiling, problem: Problem) -> Choice:
+    kernel, rows, columns = tiling.kernel, tiling.rows, tiling.columns
+    is_dgrad = kernel.kind is Pass.DGRAD
     members = problem.k_per_group if is_dgrad else 1
     chunks = tiling.chunks * ceil_div(members, tiling.members)
-    rounds, phases = ceil_div(tiling.strips, kernel.teams), rows.phases * columns.phases
-    writes = rounds * (phases if is_dgrad else 1)
-    repeats = writes if chunks > 1 else 1
+    rounds = ceil_div(tiling.strips, kernel.teams)
+    strips = rounds * (rows.lines.phases * columns.lines.phases if is_dgrad else 1)
+    repeats = strips if chunks > 1 else 1  # the sums stay in registers while the chunks go by
 
-    load = (
-        ceil_div(tiling.source.pixels, loaders) * _LOAD * (members if members == 1 else 3 * members)
-    )
-    load += _BLOCK + ceil_div(tiling.taps * tiling.members, loaders) * _WEIGHT
-    patches = tiling.chunks * tiling.patches
-    down, across = (
-        s.lines.taps / (s.chunks * s.chunk.phases) for s in (tiling.rows, tiling.columns)
-    )
-    patch = _patch_instructions(kernel, down, across, min(STRIP_ROWS, rows.length))
-    instructions = repeats * chunks * load + rounds * members * patches * patch + writes * _WRITE
+    pixel = _LOAD if members == 1 else members * _DEAL
+    load = _CHART + _turns(tiling, tiling.source.pixels) * pixel
+    load += _turns(tiling, tiling.taps * tiling.members) * _WEIGHT
+    down, across = (side.lines.taps / (side.chunks * side.chunk.phases) for side in (rows, columns))
+    products = members * tiling.chunks * tiling.patches * _patch_instructions(tiling, down, across)
+    instructions = repeats * chunks * load + rounds * products + strips * _STRIP
 
     channels = problem.c if is_dgrad else problem.k
     written = channels * (problem.input_pixels if is_dgrad else problem.output_pixels)
     weights = tiling.tiles * problem.k * problem.taps * repeats
-    moved = _source_bytes(tiling, problem) * repeats + (written + weights) * problem.dtype.size
-    yield Choice(tiling, ceil_div(channels, kernel.slab), chunks), instructions, moved
+    traffic = _source_bytes(tiling, problem) * repeats + (written + weights) * problem.dtype.size
+    return Choice(tiling, ceil_div(channels, kernel.slab), chunks, instructions, traffic)
 
 
-def _judge_wgrad(
-    tiling: Tiling, problem: Problem, info: DeviceInfo
-) -> Iterator[tuple[Choice, float, float]]:
-    kernel, rows, columns = tiling.kernel, tiling.rows, tiling.columns
-    warps, loaders = kernel.threads // WARP, kernel.threads // 4
+def _wgrad_choices(tiling: Tiling, problem: Problem, info: DeviceInfo) -> Iterator[Choice]:
+    kernel, warps = tiling.kernel, tiling.kernel.threads // WARP
     rounds = ceil_div(tiling.strips, warps // tiling.patches * kernel.teams // warps)
-    height = min(STRIP_ROWS, rows.lines.length)
-    patch = _patch_instructions(kernel, rows.chunk.taps, columns.chunk.taps, height)
-    loads = ceil_div(tiling.source.pixels, loaders) + ceil_div(tiling.gradient.pixels, loaders)
-    tile = 2 * _BLOCK + loads * _LOAD + rounds * (patch + STRIP_ROWS * STRIP_COLUMNS * 3)
+    patch = _patch_instructions(tiling, tiling.rows.chunk.taps, tiling.columns.chunk.taps)
+    loads = _turns(tiling, tiling.source.pixels) + _turns(tiling, tiling.gradient.pixels)
+    tile = 2 * _CHART + loads * _LOAD + rounds * (patch + _GRADIENT)
 
     gradients = tiling.chunks * problem.output_pixels * problem.k * problem.dtype.size
-    moved = _source_bytes(tiling, problem) + gradients
-    partials = problem.k * problem.taps * 2 * problem.dtype.accumulator.size
+    filters = problem.k * problem.taps
+    traffic = _source_bytes(tiling, problem) + gradients + filters * problem.dtype.size
+    partials = 2 * filters * problem.dtype.accumulator.size  # written, and read back
     slabs = ceil_div(problem.k, kernel.slab)
-    # One wave of blocks, or fewer if their partial sums would outweigh the tensors.
+    # A wave or two of blocks, or fewer if their partial sums would outweigh the tensors.
     wave = _resident(tiling, info) * info.sm_count // (slabs * tiling.chunks)
-    affordable = (_MOST_TRAFFIC * problem.fewest_bytes - moved) // partials - 1
-    for most in {max(1, n) for n in (wave, 2 * wave + 1, min(wave, affordable))}:
+    affordable = int(_MOST_TRAFFIC * problem.fewest_bytes - traffic) // partials
+    for most in sorted({max(1, n) for n in (wave, 2 * wave + 1, min(wave, affordable))}):
         each = ceil_div(tiling.tiles, most)
-        choice = Choice(tiling, slabs, tiling.chunks, ceil_div(tiling.tiles, each))
-        yield choice, each * tile + _PARTIALS, moved + (choice.shares + 1) * partials
+        shares = ceil_div(tiling.tiles, each)
+        instructions = each * tile + _PARTIALS
+        yield Choice(
+            tiling, slabs, tiling.chunks, instructions, traffic + shares * partials, shares
+        )

@@ -3,7 +3,7 @@
 Along each axis, any stride and dilation come down to dense, unit-stride convolutions:
 
 - The outputs fall into *lattices*, whose windows interleave. One lattice of one image is a *line*.
-- The taps fall into *phases*. Within a phase, position `i` and tap `u` meet source position `i + u`.
+- The taps fall into *phases*. In a phase, position `i` and tap `u` meet source position `i + u`.
 
 A block takes a *tile*: some positions of some lines. It holds a *chunk* of the filter at a time,
 which is all of it unless that does not fit, and the *window* of source pixels that the two reach.
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from cutlass_conv.generator.depthwise import PIXEL_BYTES, DepthwiseSpec
+from cutlass_conv.generator.depthwise import PIXEL_BYTES, STRIP_ROWS, DepthwiseSpec
 from cutlass_conv.planning.arguments import Tensor, divisor
 from cutlass_conv.problem import Axis, Pass, ceil_div, round_up
 
@@ -67,11 +67,9 @@ def lines_of(axis: Axis, images: int, kind: Pass) -> Lines:
     if kind is Pass.DGRAD:
         source, target, pad = target, source, axis.reach - 1 - pad
         if stride > 1:
-            tracks = (
-                Track(source, -(pad // stride), 0, 0, 1),
-                Track(target, pad % stride, 0, -1, stride),
-            )
-            return Lines(images, 1, ceil_div(target, stride), axis.taps, stride, *tracks, True)
+            shared = Track(source, -(pad // stride), 0, 0, 1)
+            own = Track(target, pad % stride, 0, -1, stride)
+            return Lines(images, 1, ceil_div(target, stride), axis.taps, stride, shared, own, True)
     step = math.lcm(stride, dilation)
     apart = step // stride
     lattices = min(apart, target)
@@ -155,15 +153,11 @@ class Side:
 
     def _extent(self, track: Track, phases: int, halo: int) -> Extent:
         span = self.strips * self.strip
-        if self.strip % 2 == 0:  # rows: a strip reads only those of its rows that exist
-            return Extent(track, self.tile_lines, phases, min(span, self.lines.length) + halo)
-        # An even halo keeps neighbouring strips an odd number of pixels apart from line to line.
-        return Extent(
-            track,
-            self.tile_lines,
-            phases,
-            span + (round_up(halo, 2) if self.tile_lines > 1 else halo),
-        )
+        if self.strip == STRIP_ROWS:  # a strip reads only those of its rows that exist
+            span = min(span, self.lines.length)
+        elif self.tile_lines > 1:  # keeps strips an odd number of pixels apart from line to line
+            halo = round_up(halo, 2)
+        return Extent(track, self.tile_lines, phases, span + halo)
 
     @cached_property
     def reads(self) -> int:
@@ -178,18 +172,13 @@ class Side:
 
     def words(self) -> tuple:
         lines, chunk = self.lines, self.chunk
-        counts = (
-            *(self.tiles_in_line, self.tiles // self.tiles_in_line, self.strips, self.tile_lines),
-        )
-        chunking = (
-            *(chunk.phases, chunk.depth),
-            *(lines.phases // chunk.phases, ceil_div(lines.depth, chunk.depth)),
-        )
+        tiles = self.tiles_in_line, self.tiles // self.tiles_in_line, self.strips, self.tile_lines
+        chunks = lines.phases // chunk.phases, ceil_div(lines.depth, chunk.depth)
         return (
-            *(divisor(lines.lattices), lines.count, lines.length),
-            *map(divisor, counts),
-            *(lines.period, *divmod(lines.taps, lines.period)),
-            *map(divisor, chunking),
+            (divisor(lines.lattices), lines.count, lines.length),
+            tuple(map(divisor, tiles)),
+            (lines.period, *divmod(lines.taps, lines.period)),
+            tuple(map(divisor, (chunk.phases, chunk.depth, *chunks))),
         )
 
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cutlass_conv/depthwise_tile.h"
-#include "cutlass_conv/epilogue.h"
+#include "cutlass_conv/depthwise_writer.h"
 
 namespace cutlass_conv::depthwise {
 
@@ -12,13 +12,11 @@ struct Stencil {
   using S = Slab<Element>;
   using Sum = typename S::Sum;
   using Sums = typename S::Sums;
-  using Run = typename S::Run;
-  using WideRun = Vector<Sum, 16 / sizeof(Sum)>;
+  using WideRun = typename S::WideRun;
   using Strip = Sums[kStripRows][kStripColumns];
 
   // The padding keeps the 16-byte accesses of neighbouring lanes in different banks.
   static constexpr int kTapBytes = S::kSumBytes + 16;
-  static constexpr int kStashBytes = S::kSumBytes + (S::kPack == 2 ? 16 : 0);
 
   struct Filter {
     const Element* data;
@@ -37,10 +35,7 @@ struct Stencil {
     Word members;  // of a group that a chunk holds, in dgrad
     Window<Element> source;
     Filter filter;
-    Tensor target;
-    Word channels;  // of the target, less its padding
-    Track target_rows, target_columns;
-    Epilogue epilogue;
+    Target target;
   };
 
   // The part of the filter that shared memory holds.
@@ -72,7 +67,7 @@ struct Stencil {
       for (int e = 0; e < S::kRun; ++e) {
         if (k + e * k_step < int(filter.channels)) values[e] = from[e * k_step * filter.k];
       }
-      constexpr int kWide = 16 / sizeof(Sum);
+      constexpr int kWide = S::kWideRun;
 #pragma unroll
       for (int w = 0; w < S::kRun / kWide; ++w) {
         WideRun wide;
@@ -113,9 +108,9 @@ struct Stencil {
   };
 
   // Each row of the window is read and widened once, for both rows of the strip.
-  template <int kTaps>
+  template <int kTaps, int kUnroll = 1>
   static CUTLASS_CONV_DEVICE void slide(Strip& sums, Patch at, int filter_rows, int height) {
-#pragma unroll 1
+#pragma unroll kUnroll
     for (int i = 0; i < filter_rows + height - 1; ++i) {
       Sums x[kStripColumns + kTaps - 1];
       S::read(x, at.pixel);
@@ -135,6 +130,10 @@ struct Stencil {
 
   // No width is padded with zero taps: that would carry a NaN to outputs that it does not reach.
   static CUTLASS_CONV_DEVICE void apply(Strip& sums, Patch at, int rows, int taps, int height) {
+    // The commonest filter has the fewest products to spread a loop's cost over.
+    if (rows == 3 && taps == 3 && height == kStripRows) {
+      return slide<3, 2 + kStripRows>(sums, at, 3, kStripRows);
+    }
     if (rows <= 0) return;
 #pragma unroll 1
     for (; taps >= kMostTaps; taps -= kMostTaps) {
@@ -153,95 +152,6 @@ struct Stencil {
     }
   }
 
-  // A strip's place in the target.
-  struct Place {
-    int n, h, w, height, channel;
-  };
-
-  // Sums cross the team through shared memory, so that each lane stores 16 bytes. Whole warps call.
-  static CUTLASS_CONV_DEVICE void write(const Params& p, Strip& sums, Place at, Sums scale,
-                                        Sums bias) {
-    constexpr int kStep = S::kLanes / kRunsInPixel, kPasses = (kStripColumns + kStep - 1) / kStep;
-    constexpr int kWide = 16 / sizeof(Sum);
-    const int lane = threadIdx.x % S::kLanes, first = lane / kRunsInPixel;
-    const int stash = threadIdx.x / S::kLanes * kStripColumns * kStashBytes;
-    const int own = p.source.own_channel(), channel = at.channel + own;
-    const int w = at.w + first * int(p.target_columns.step);
-    const int w_step = kStep * int(p.target_columns.step);
-    const Tensor& residual = p.epilogue.residual;
-    const bool has_residual = !kIsDgrad && residual.data;
-
-#pragma unroll 1
-    for (int row = 0; row < min(kStripRows, int(p.rows.length)); ++row) {
-      const int h = at.h + row * int(p.target_rows.step);
-      const bool is_live = row < at.height && p.target_rows.holds(h) && channel < int(p.channels);
-      auto is_stored = [&](int pass) {
-        return is_live && first + pass * kStep < kStripColumns &&
-               p.target_columns.holds(w + pass * w_step);
-      };
-      auto run_of = [&](const Tensor& t, int pass) {
-        Element* pixel = static_cast<Element*>(t.data) + at.n * t.n + h * t.h + w * t.w;
-        return reinterpret_cast<Run*>(pixel + channel + pass * w_step * t.w);
-      };
-
-      Run addends[kPasses] = {};
-      if (has_residual) {
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          if (is_stored(pass)) addends[pass] = *run_of(residual, pass);
-        }
-      }
-      __syncwarp();
-#pragma unroll
-      for (int j = 0; j < kStripColumns; ++j) {
-        Sums value = bias;
-        S::add_product(value, sums[0][j], scale);
-        shared_at<Sums>(stash + j * kStashBytes + lane * sizeof(Sums)) = value;
-        sums[0][j] = sums[1][j];  // registers cannot be indexed by `row`
-      }
-      __syncwarp();
-
-      Sum values[kPasses * S::kRun];
-#pragma unroll
-      for (int i = 0; i < kPasses * S::kRun; i += kWide) {
-        const int j = min(first + i / S::kRun * kStep, kStripColumns - 1);
-        const int from = stash + j * kStashBytes + (own + i % S::kRun) * sizeof(Sum);
-        const WideRun wide = shared_at<WideRun>(from);
-#pragma unroll
-        for (int e = 0; e < kWide; ++e) values[i + e] = wide.at[e];
-      }
-      if (has_residual) {
-#pragma unroll
-        for (int i = 0; i < kPasses * S::kRun; ++i) {
-          values[i] += S::widen(addends[i / S::kRun].at[i % S::kRun / S::kPack]).at[i % S::kPack];
-        }
-      }
-      if constexpr (!kIsDgrad) {
-        activate<kPasses * S::kRun>(values, p.epilogue.activation, Sum(p.epilogue.slope));
-      }
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        Run run;
-#pragma unroll
-        for (int e = 0; e < S::kRun; e += S::kPack) {
-          run.at[e / S::kPack] = S::narrow(values + pass * S::kRun + e);
-        }
-        if (is_stored(pass)) *run_of(p.target, pass) = run;
-      }
-    }
-  }
-
-  static CUTLASS_CONV_DEVICE Sums per_channel(const Params& p, const ChannelVector& vector,
-                                              int channel, Sum absent) {
-    Sums values;
-#pragma unroll
-    for (int e = 0; e < S::kPack; ++e) {
-      const bool exists = channel + e < int(p.channels);
-      values.at[e] = exists ? vector.load<Element>(channel + e, absent) : absent;
-    }
-    return values;
-  }
-
   // In dgrad each phase starts one pixel before the last. Those that would start outside the
   // tensor start a position later.
   static CUTLASS_CONV_DEVICE int delay(const Track& target, int phase) {
@@ -253,8 +163,7 @@ struct Stencil {
     int block = blockIdx.x;
     const int channel = p.slabs.peel(block) * S::kChannels;
     const Spot left = p.columns.tile(block, kStripColumns), top = p.rows.tile(block, kStripRows);
-    const Sums scale = per_channel(p, p.epilogue.scale, channel + lane * S::kPack, 1);
-    const Sums bias = per_channel(p, p.epilogue.bias, channel + lane * S::kPack, 0);
+    const StripWriter<Element, !kIsDgrad> writer(p.target, channel);
     const int phases = int(p.rows.phases.value) * int(p.columns.phases.value);
     const int tap_pitch = int(p.columns.phases.value) * int(p.columns.depth.value) * kTapBytes;
 
@@ -270,8 +179,8 @@ struct Stencil {
       const int height = is_live ? min(kStripRows, p.rows.room(top, row)) : 0;
 
       auto add_phase = [&](Strip& sums, int r, int s, int member) {
-        const int i = p.source.rows.index(row, kIsDgrad ? 0 : r) + delay(p.target_rows, r);
-        const int j = p.source.columns.index(column, kIsDgrad ? 0 : s) + delay(p.target_columns, s);
+        const int i = p.source.rows.index(row, kIsDgrad ? 0 : r) + delay(p.target.rows, r);
+        const int j = p.source.columns.index(column, kIsDgrad ? 0 : s) + delay(p.target.columns, s);
         const int tap = member * int(p.filter.taps.value) + s * int(p.columns.depth.value);
         const Patch at = {member * int(p.source.bytes) + p.source.byte(i, j) + lane * S::kLaneBytes,
                           int(p.source.pitch),
@@ -303,11 +212,11 @@ struct Stencil {
           }
         }
         int n = top.line + row.line;
-        const int i = top.position + row.position + delay(p.target_rows, r);
-        const int j = left.position + column.position + delay(p.target_columns, s);
-        const int h = p.target_rows.template at<int>(p.rows.lattices.peel(n), r, i);
-        const int w = p.target_columns.template at<int>(left.line + column.line, s, j);
-        write(p, sums, {n, h, w, height, channel}, scale, bias);
+        const int i = top.position + row.position + delay(p.target.rows, r);
+        const int j = left.position + column.position + delay(p.target.columns, s);
+        const int h = p.target.rows.template at<int>(p.rows.lattices.peel(n), r, i);
+        const int w = p.target.columns.template at<int>(left.line + column.line, s, j);
+        writer.write(sums, n, h, w, height, min(kStripRows, int(p.rows.length)));
       }
     }
   }

@@ -26,6 +26,24 @@ CUTLASS_CONV_DEVICE T& shared_at(int byte) {
   return *reinterpret_cast<T*>(dynamic_shared<char>() + byte);
 }
 
+// Starts to fill 16 bytes of shared memory: `taken` of them from `from`, and the rest with zeros.
+CUTLASS_CONV_DEVICE void copy_async(int to, const void* from, int taken, bool is_wanted) {
+  const uint32_t address = uint32_t(__cvta_generic_to_shared(dynamic_shared<char>())) + to;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}"
+      :
+      : "r"(address), "l"(__cvta_generic_to_global(from)), "r"(taken), "r"(int(is_wanted)));
+}
+
+// Waits for this thread's own loads.
+CUTLASS_CONV_DEVICE void await_loads() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory");
+#else
+  asm volatile("" ::: "memory");  // what was stored as one type is read as another
+#endif
+}
+
 // A team of lanes spans a slab, and each lane computes on the channels of one 4-byte bank.
 template <class Element>
 struct Slab {
@@ -39,6 +57,8 @@ struct Slab {
   static constexpr int kSumBytes = kChannels * sizeof(Sum);
   using Packed = std::conditional_t<kPack == 2, uint32_t, Element>;
   using Sums = Vector<Sum, kPack>;
+  static constexpr int kWideRun = 16 / sizeof(Sum);
+  using WideRun = Vector<Sum, kWideRun>;
   using Run = Vector<Packed, kRun / kPack>;
 
   static CUTLASS_CONV_DEVICE Sums widen(Packed packed) {
@@ -208,7 +228,6 @@ struct Window {
     for (int first = threadIdx.x / kRunsInPixel; first < pixels(); first += kBatch * kStep) {
       Word from[kBatch];
       int to[kBatch];
-      [[maybe_unused]] Run runs[kBatch] = {};
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
         int row = min(first + b * kStep, pixels() - 1);
@@ -217,25 +236,23 @@ struct Window {
         to[b] = byte(row, column) + own_channel() * sizeof(Element);
       }
       auto exists = [&](int b) { return first + b * kStep < pixels(); };
-      auto is_read = [&](int b) { return exists(b) && from[b] >= 0 && channel < int(channels); };
+      auto is_read = [&](int b) { return from[b] >= 0 && channel < int(channels); };
+#if __CUDA_ARCH__ >= 800
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-#if __CUDA_ARCH__ >= 800
-        if (is_read(b)) {
-          const uint32_t address = __cvta_generic_to_shared(&shared_at<Run>(to[b]));
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address),
-                       "l"(__cvta_generic_to_global(base + from[b])));
-        } else if (exists(b)) {
-          shared_at<uint4>(to[b]) = {};
-        }
+        copy_async(to[b], base + (is_read(b) ? from[b] : 0), is_read(b) ? 16 : 0, exists(b));
+      }
 #else
-        if (is_read(b)) runs[b] = *reinterpret_cast<const Run*>(base + from[b]);
+      Run runs[kBatch] = {};
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (is_read(b) && exists(b)) runs[b] = *reinterpret_cast<const Run*>(base + from[b]);
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
         if (exists(b)) shared_at<Run>(to[b]) = runs[b];
-#endif
       }
+#endif
     }
   }
 
@@ -243,6 +260,8 @@ struct Window {
   // of the output channels from `channel` on. An aligned run of outputs reads one run of inputs.
   CUTLASS_CONV_DEVICE void spread(int channel, const Divisor& multiplier) const {
     if (multiplier.value == 1) return;
+    // Or the compiler hoists the divisions out of this branch, and every strip pays for them.
+    asm volatile("" : "+r"(channel));
 #pragma unroll 1
     for (int i = threadIdx.x / kRunsInPixel; i < pixels(); i += kThreads / kRunsInPixel) {
       int row = i;
@@ -290,12 +309,5 @@ struct Window {
     }
   }
 };
-
-// Waits for this thread's own loads.
-CUTLASS_CONV_DEVICE void await_loads() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory");
-#endif
-}
 
 }  // namespace cutlass_conv::depthwise

@@ -127,9 +127,9 @@ struct Wgrad {
   // Adds up the teams that share a patch, in a fixed order.
   static CUTLASS_CONV_DEVICE void write(const Params& p, const PatchSums& sums, const Span& r,
                                         const Span& s, int channel, int share) {
-    constexpr int kWide = 16 / sizeof(Sum), kRuns = S::kChannels / kWide;
+    constexpr int kWide = S::kWideRun, kRuns = S::kChannels / kWide;
     constexpr int kTeamBytes = kPatchTaps * S::kSumBytes;
-    using WideRun = Vector<Sum, kWide>;
+    using WideRun = typename S::WideRun;
     int turn = threadIdx.x / 32;
     const int patch = p.patches.peel(turn), teams = int(p.warps) * kTeamsInWarp;
     const int first = patch * teams * kTeamBytes;
