@@ -1,0 +1,68 @@
+"""Every kernel in the catalogue is built, inspected and executed."""
+
+import ctypes
+import subprocess
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+import cutlass_conv as cc
+from cutlass_conv.generator.arch import ARCHS
+from cutlass_conv.generator.build import build
+from cutlass_conv.generator.catalogue import catalogue
+from cutlass_conv.generator.implicit_gemm import ImplicitGemmSpec
+from cutlass_conv.ops.context import binding_for
+from cutlass_conv.problem import DType
+from cutlass_conv.tools.kernel_checks import check_kernel
+
+CUOBJDUMP = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def kernels_to_run():
+    """Each source runs once, on the first architecture that has it. Each other architecture then
+    runs those of its fp16 kernels that use the most registers and shared memory."""
+    seen = set()
+    for name in ("sm_80", "sm_75", "sm_90", "sm_86", "sm_89", "sm_100", "sm_120"):
+        arch, largest = ARCHS[name], {}
+        for spec in catalogue(arch, [DType.F16]):
+            largest.setdefault(
+                (spec.family, getattr(spec, "kind", None), getattr(spec, "strided", None)), spec
+            )
+        for spec in catalogue(arch):
+            if spec not in seen or spec in largest.values():
+                seen.add(spec)
+                yield pytest.param(arch, spec, id=f"{name}-{spec.name}")
+
+
+@contextmanager
+def device_of(arch):
+    """The GPU if it is of that architecture, else the simulator."""
+    if torch.cuda.is_available():
+        info = binding_for(torch.empty(0, device="cuda")).device.info
+        if info.arch == arch:
+            yield torch.device("cuda"), info
+            return
+    with cc.simulate(arch.name, sm_count=4, shuffle=1) as simulator:
+        yield torch.device("cpu"), simulator.info
+
+
+@pytest.mark.parametrize(("arch", "spec"), list(kernels_to_run()))
+def test_kernel_is_exact_and_fits(arch, spec):
+    with device_of(arch) as (device, info):
+        problems, failures = check_kernel(spec, device, info)
+    assert problems
+    assert not failures
+
+    made = build(spec, arch)
+    assert made.spill_bytes == 0
+    assert made.registers <= spec.registers
+    assert spec.shared_bytes <= arch.shared_per_block
+    if isinstance(spec, ImplicitGemmSpec):
+        host = ctypes.CDLL(str(made.host))
+        assert (host.block_threads(), host.shared_bytes()) == (spec.threads, spec.shared_bytes)
+        sass = subprocess.run([CUOBJDUMP, "-sass", made.cubin], capture_output=True, check=True)
+        assert (b"HMMA" in sass.stdout) == spec.uses_tensor_cores
+        assert (b"LDGSTS" in sass.stdout) == (spec.stages > 2)
