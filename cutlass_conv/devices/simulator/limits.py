@@ -25,7 +25,8 @@ def violations(
     arch, threads, tuning = info.arch, launch.threads, kernel.tuning
     if not all(1 <= size <= most for size, most in zip(launch.grid, _GRID, strict=True)):
         yield f"the grid {launch.grid} must lie between (1, 1, 1) and {_GRID}"
-    if not 1 <= threads <= (most := min(_THREADS, math.prod(tuning.get("maxntid", [_THREADS])))):
+    most = min(_THREADS, math.prod(tuning.get("maxntid", [_THREADS])))
+    if not 1 <= threads <= most:
         yield f"a block has {threads} threads, and the kernel allows 1 to {most}"
     if threads != (required := math.prod(tuning.get("reqntid", [threads]))):
         yield f"a block has {threads} threads, and the kernel requires {required}"

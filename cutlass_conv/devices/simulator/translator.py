@@ -20,7 +20,14 @@ from cutlass_conv.devices.simulator.emitter import (
 )
 from cutlass_conv.devices.simulator.lowering import lower
 from cutlass_conv.devices.simulator.lowering.rules import branching
-from cutlass_conv.devices.simulator.parser import Function, PtxError, Statement, Variable, parse
+from cutlass_conv.devices.simulator.parser import (
+    Function,
+    PtxError,
+    Scope,
+    Statement,
+    Variable,
+    parse,
+)
 from cutlass_conv.devices.simulator.registers import allocate
 
 _TUNING = {
@@ -135,7 +142,7 @@ class _Memory:
 
 def _declared(entry: Function, functions: Iterable[Function]) -> list[Variable]:
     """The variables that the entry, or a function that it might call, can see."""
-    scopes = {}
+    scopes: dict[Scope, None] = {}
     for function in functions:
         for statement in function.body if function is entry or not function.is_entry else ():
             scope = statement.scope

@@ -8,7 +8,7 @@ from cutlass_conv.devices.simulator.emitter import LANES, Emitter, Space
 from cutlass_conv.devices.simulator.lowering.rules import Opcode, branching, counted, rule
 from cutlass_conv.devices.simulator.parser import PtxError
 
-_ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f64": 64}  # the rest are bytes
+_ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32}  # the rest are bytes
 
 
 def _shape(opcode: Opcode) -> tuple[int, int, int]:
@@ -28,13 +28,12 @@ def multiply(code: Emitter, opcode: Opcode, operands: list[str]) -> None:
     if (name := opcode.rest()) not in code.signatures:
         raise NotImplementedError
     total, element = name.split(".")[-4:-2]
-    word = "f64" if element == "f64" else "b32"
-    per_register = LANES * int(word[1:]) // _ELEMENT_BITS.get(element, 8)
+    per_register = LANES * 32 // _ELEMENT_BITS.get(element, 8)
     d, a, b, c = counted(operands, 4)
     with branching(code):
         sources = [
-            *code.sources(a, word, m * k // per_register),
-            *code.sources(b, word, n * k // per_register),
+            *code.sources(a, "b32", m * k // per_register),
+            *code.sources(b, "b32", n * k // per_register),
             *code.sources(c, total, m * n // LANES),
         ]
         code.emit(name, code.results(d, total, m * n // LANES), sources)

@@ -2,6 +2,7 @@
 // operands' types, so one line here is all that a plain instruction needs.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 #include <utility>
 

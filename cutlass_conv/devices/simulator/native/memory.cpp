@@ -265,6 +265,7 @@ void copy_async(Warp& warp, const Instruction& in, Mask lanes) {
     u64 address = address_of(warp, lane, Space::kGlobal, in.operands[1], in.immediate);
     copy.from[lane] = locate(warp, lane, Space::kGlobal, address, taken, kBytes, Use::kRead);
   });
+  each_lane(whole, [&](int lane) { __builtin_prefetch(copy.from[lane]); });
   each_lane(lanes, [&](int lane) { std::memset(copy.to[lane], kPoison, kBytes); });
   warp.copies.issue(lanes, [copy, whole, some](Mask done) {
     each_lane(done & whole, [&](int lane) { std::memcpy(copy.to[lane], copy.from[lane], kBytes); });

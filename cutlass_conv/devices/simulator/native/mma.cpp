@@ -53,22 +53,6 @@ void mma(Warp& warp, const Instruction& in, Mask) {
   warp.context->counters.tensor_macs += kRows * 8 * kDepth;
 }
 
-void mma_f64(Warp& warp, const Instruction& in, Mask) {
-  if (!warp.converge_whole(in)) return;
-  const double *a = warp.at<double>(in.operands[2]), *b = warp.at<double>(in.operands[3]);
-  double sums[2][kLanes];
-  for (int odd = 0; odd < 2; ++odd) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      int row = lane / 4, column = lane % 4 * 2 + odd;
-      double sum = warp.at<double>(in.operands[4 + odd])[lane];
-      for (int k = 0; k < 4; ++k) sum = std::fma(a[4 * row + k], b[4 * column + k], sum);
-      sums[odd][lane] = sum;
-    }
-  }
-  for (int odd = 0; odd < 2; ++odd) std::memcpy(warp.at(in.operands[odd]), sums[odd], sizeof *sums);
-  warp.context->counters.tensor_macs += 8 * 8 * 4;
-}
-
 // Copies an 8x8 matrix of 16-bit elements, given where each row is on either side.
 template <bool kTransposed, class To, class From>
 inline void copy_matrix(To to, From from) {
@@ -138,7 +122,6 @@ void define_matrix_operations() {
   define("mma.m16n8k8", "f32.tf32.tf32.f32", mma<Tf32, Tf32, 16, 8, Sum::kFloat>);
   define("mma.m16n8k32", "f32.e4m3.e4m3.f32", mma<E4m3, E4m3, 16, 32, Sum::kFloat>);
   define("mma.m16n8k32", "f32.e5m2.e5m2.f32", mma<E5m2, E5m2, 16, 32, Sum::kFloat>);
-  define("mma.m8n8k4", "f64.f64.f64.f64", mma_f64);
   define_integer_mma<S8, S8>("s32.s8.s8.s32");
   define_integer_mma<U8, S8>("s32.u8.s8.s32");
   define_matrix_moves<Use::kRead>("ldmatrix");

@@ -177,9 +177,11 @@ class Scheduler {
   // No more clusters are alive at once than the GPU has room for, so a kernel that needs more hangs
   // here as it would there.
   bool admit(u64& number) {
-    if (++resident_ <= shared_.launch.resident_clusters && (number = next_++) < clusters_) {
-      return true;
-    }
+    u64 alive = resident_;
+    do {
+      if (alive >= shared_.launch.resident_clusters) return false;
+    } while (!resident_.compare_exchange_weak(alive, alive + 1));
+    if ((number = next_++) < clusters_) return true;
     --resident_;
     return false;
   }

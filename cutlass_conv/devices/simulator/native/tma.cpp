@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "formats.h"
+#include "lanewise.h"
 #include "mbarrier.h"
 
 namespace simulator {
@@ -89,6 +90,13 @@ struct Request {
   u32 offset(int axis) const { return word(4 + rank() + axis) & 0xffff; }
   u32 rank() const { return in.immediate; }
   bool multicasts() const { return in.mode; }
+
+  bool equals(const Request& store) const {
+    for (u32 index = 1; index < 4 + std::max(rank(), 1u); ++index) {
+      if (word(index) != store.word(index)) return false;
+    }
+    return global() == store.global();
+  }
 };
 
 enum class Mode { kLinear, kTiled, kIm2col };
@@ -208,18 +216,21 @@ void load(Warp& warp, const Instruction& in, Mask lanes) {
   });
 }
 
+// CUTLASS has a whole warp issue the same store, which moves the data once.
 template <Mode kMode>
 void store(Warp& warp, const Instruction& in, Mask lanes) {
-  each_lane(lanes, [&](int lane) {
-    Request request{warp, in, lane};
+  while (lanes) {
+    Request request{warp, in, first_lane(lanes)};
+    Mask same = lanes & lanes_where([&](int lane) { return request.equals({warp, in, lane}); });
     Box box = find_box(request, kMode, Use::kWrite);
     u32 address = request.shared();
     char* shared = locate_box(request, box, kMode, address, Use::kRead);
-    warp.bulk_stores.issue(1u << lane, [=, box = std::move(box), context = warp.context](Mask) {
+    warp.bulk_stores.issue(same, [=, box = std::move(box), context = warp.context](Mask) {
       box.store(shared, address);
       context->progressed = true;
     });
-  });
+    lanes &= ~same;
+  }
 }
 
 }  // namespace

@@ -1,0 +1,110 @@
+// NVIDIA's sm_90 convolution, untouched. The test puts the template arguments in front of this
+// file.
+#include <cuda.h>
+
+#include "cutlass_conv/host_stubs.h"
+
+#ifndef __CUDACC__
+// CuTe encodes tensor maps only for CUDA 12 and later. This header must not hear of that.
+#include "cutlass/arch/wmma.h"
+#define __CUDACC_VER_MAJOR__ 13
+#define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL
+#endif
+
+#include "cute/tensor.hpp"
+#include "cutlass/conv/convnd_problem_shape.hpp"
+#include "cutlass/epilogue/collective/collective_builder.hpp"
+#include "cutlass/conv/collective/collective_builder.hpp"
+#include "cutlass/conv/kernel/conv_universal.hpp"
+#include "cutlass/util/packed_stride.hpp"
+#include "cutlass_conv/entry.h"
+
+using namespace cutlass;
+constexpr auto kPass = conv::Operator::PASS;
+constexpr bool kIsWgrad = kPass == conv::Operator::kWgrad;
+using Nhwc = layout::TensorNHWC;
+using Output = std::conditional_t<kIsWgrad, layout::TensorKCSR, Nhwc>;
+using BlockTile =
+    cute::Shape<cute::_64, std::conditional_t<kIsWgrad, cute::Shape<cute::_64>, cute::_64>,
+                cute::Shape<cute::Int<DEPTH>>>;
+using Cluster = cute::Shape<cute::Int<CLUSTER_X>, cute::Int<CLUSTER_Y>, cute::_1>;
+using Epilogue = epilogue::collective::CollectiveBuilder<
+    arch::Sm90, arch::OpClassTensorOp, BlockTile, Cluster, epilogue::collective::EpilogueTileAuto,
+    float, float, void, Output, 8, ELEMENT, Output, 8, epilogue::TmaWarpSpecialized>::CollectiveOp;
+using Mainloop =
+    conv::collective::CollectiveBuilder<arch::Sm90, arch::OpClassTensorOp, kPass, ELEMENT, Nhwc, 8,
+                                        ELEMENT, Nhwc, 8, float, BlockTile, Cluster,
+                                        conv::collective::StageCount<3>,
+                                        conv::KernelImplicitTmaWarpSpecializedSm90>::CollectiveOp;
+using Problem = conv::ConvProblemShape<kPass, 2>;
+using Stock = conv::kernel::ConvUniversal<Problem, Mainloop, Epilogue>;
+
+#ifdef __CUDACC__
+
+extern "C" __global__ void __launch_bounds__(Stock::MaxThreadsPerBlock)
+    NAME(const __grid_constant__ Stock::Params params) {
+  Stock()(params, cutlass_conv::dynamic_shared<char>());
+}
+
+#else
+
+// The test supplies the driver's two encoders.
+static decltype(cuTensorMapEncodeTiled)* encode_tiled;
+static decltype(cuTensorMapEncodeIm2col)* encode_im2col;
+
+CUTLASS_CONV_EXPORT void set_encoders(decltype(encode_tiled) tiled,
+                                      decltype(encode_im2col) im2col) {
+  encode_tiled = tiled, encode_im2col = im2col;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* dims, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  return encode_tiled(map, type, rank, data, dims, strides, box, steps, interleave, swizzle,
+                      promotion, fill);
+}
+
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                 void* data, const cuuint64_t* dims, const cuuint64_t* strides,
+                                 const int* lower, const int* upper, cuuint32_t channels,
+                                 cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  return encode_im2col(map, type, rank, data, dims, strides, lower, upper, channels, pixels, steps,
+                       interleave, swizzle, promotion, fill);
+}
+
+template <class Stride>
+Stride output_stride(const Problem& problem) {
+  Stride stride;
+  if constexpr (kIsWgrad) {
+    stride = make_cute_packed_stride(stride, problem.shape_C, problem.stride_C, kPass);
+  } else {
+    cute::get<0>(stride) = {problem.stride_C[2], problem.stride_C[1], problem.stride_C[0]};
+  }
+  return stride;
+}
+
+// As in stock.cu.
+CUTLASS_CONV_EXPORT void make_params(const int* v, void** data, void* out, int* launch) {
+  using Four = Problem::TensorExtent;
+  using Two = Problem::SpatialExtent;
+  Problem problem(conv::Mode::kCrossCorrelation, Four{v[0], v[1], v[2], v[3]},
+                  Four{v[4], v[5], v[6], v[3]}, Two{v[9], v[10]}, Two{v[9], v[10]},
+                  Two{v[11], v[12]}, Two{v[13], v[14]}, 1);
+  Stock::Arguments arguments{};
+  arguments.problem_shape = problem;
+  arguments.mainloop = {static_cast<ELEMENT*>(data[0]), static_cast<ELEMENT*>(data[1])};
+  arguments.epilogue.ptr_D = static_cast<ELEMENT*>(data[2]);
+  arguments.epilogue.dD = output_stride<Stock::StrideD>(problem);
+  Stock::Params params = Stock::to_underlying_arguments(arguments, nullptr);
+  memcpy(out, &params, sizeof params);
+  dim3 grid = Stock::get_grid_shape(params);
+  int facts[] = {int(grid.x), int(grid.y), int(grid.z), Stock::MaxThreadsPerBlock,
+                 Stock::SharedStorageSize};
+  memcpy(launch, facts, sizeof facts);
+}
+
+#endif
