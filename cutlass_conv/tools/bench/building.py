@@ -1,0 +1,37 @@
+"""Building every kernel that a run needs, side by side, before anything is timed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.generator.spec import KernelSpec
+from cutlass_conv.ops.operator import OPERATORS
+from cutlass_conv.tools.bench.contest import Case
+
+
+def kernels_for(cases: Iterable[Case], info: DeviceInfo) -> list[KernelSpec]:
+    with _Planner(info) as planner:
+        for case in cases:
+            with suppress(Exception):  # it happens again when the case runs, and gets its row
+                case.rehearse()
+    return list(dict.fromkeys(planner.kernels))
+
+
+class _Planner(TorchDispatchMode):
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__()
+        self.info, self.kernels = info, list[KernelSpec]()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func in OPERATORS and not isinstance(
+            plan := OPERATORS[func].plan(self.info, *args), str
+        ):
+            self.kernels += plan.kernels
+        return func(*args, **(kwargs or {}))

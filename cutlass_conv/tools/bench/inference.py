@@ -1,0 +1,52 @@
+"""The suite of whole models in inference: `convert` and `fuse`, against eager and compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from cutlass_conv.nn.fusion import fuse
+from cutlass_conv.tools.bench import models
+from cutlass_conv.tools.bench.contest import STORAGE, Case, Contest
+from cutlass_conv.tools.bench.fused import FusedCase
+from cutlass_conv.tools.bench.networks import Network
+from cutlass_conv.tools.bench.results import OURS, Label
+from cutlass_conv.tools.bench.selection import Selection
+from cutlass_conv.tools.timing import Call
+
+FUSED = f"{OURS}_fused"
+
+
+def cases(selection: Selection) -> Iterator[Case]:
+    contestants = FUSED, OURS, *models.baselines(selection, "inference")
+    for label, network in models.labelled(selection, "inference"):
+        yield InferenceCase(label, contestants, network)
+
+
+@dataclass(frozen=True)
+class InferenceCase(models.ModelCase):
+    def stage(self, device: torch.device) -> Contest:
+        return InferenceContest(self.label, self.network, device)
+
+    def rehearse(self) -> None:
+        self.rehearse_pass("fprop")
+        self.rehearse_pass("fprop", FusedCase)
+
+    def setup_seconds(self, contestant: str) -> float:
+        return 60.0 if contestant == models.COMPILE else 0.0
+
+
+class InferenceContest(models.ModelContest):
+    """Weights and activations are all in the chosen type."""
+
+    def __init__(self, label: Label, network: Network, device: torch.device) -> None:
+        super().__init__(label, network, device)
+        self.model.to(STORAGE[self.dtype])
+        self.operands = (self.images.to(STORAGE[self.dtype]),)
+
+    def call(self, contestant: str) -> Call:
+        if contestant == FUSED:
+            return models.inference(fuse(self.model, *self.operands))
+        return models.inference(self.entrant(contestant))

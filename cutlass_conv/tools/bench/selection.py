@@ -1,0 +1,87 @@
+"""What a run covers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from cutlass_conv.problem import DType, Pass
+from cutlass_conv.tools.bench.networks import NETWORKS, Network
+
+# Each is a module of this package with `cases(selection) -> Iterable[Case]`, and that is all that
+# a new suite needs. They run in this order, so a time budget is spent on the targets first.
+SUITES = ("layers", "inference", "fused", "training")
+PASSES = tuple(kind.value for kind in Pass)
+LAYOUTS = ("nhwc", "nchw")
+MODES = ("kernel", "eager", "graph")
+DTYPES = {"fp16": DType.F16, "bf16": DType.BF16, "tf32": DType.TF32, "fp32": DType.F32}
+# Of eight: the rest is for starting up, for the case in hand when time runs out, and for plots.
+QUICK_MINUTES = 7
+
+
+@dataclass(frozen=True)
+class Selection:
+    suites: tuple[str, ...] = SUITES
+    networks: tuple[Network, ...] = tuple(NETWORKS.values())
+    passes: tuple[str, ...] = PASSES
+    batches: tuple[int, ...] = (128, 1)
+    layouts: tuple[str, ...] = LAYOUTS
+    modes: tuple[str, ...] = MODES
+    dtype: str = "fp16"
+    compiled: tuple[str, ...] = ("inference", "training")  # the suites that torch.compile enters
+    rounds: int = 9
+    seconds: float = math.inf
+
+
+def select(
+    *,
+    quick: bool = False,
+    suites: Sequence[str] | None = None,
+    networks: Sequence[str] | None = None,
+    passes: Sequence[str] | None = None,
+    batches: Sequence[int] | None = None,
+    layouts: Sequence[str] | None = None,
+    modes: Sequence[str] | None = None,
+    dtype: str = "fp16",
+    compile: bool | None = None,
+    rounds: int = 9,
+    minutes: float | None = None,
+) -> Selection:
+    """From the command's options. `quick` only changes what those that are left out mean."""
+    usual = _QUICK if quick else Selection()
+    for name, values in (("batch", batches or ()), ("rounds", [rounds]), ("minutes", [minutes])):
+        for value in values:
+            if value is not None and not value > 0:
+                raise ValueError(f"{name} must be above 0, got {value}")
+    dtype = next((name for name, known in DTYPES.items() if known.value == dtype), dtype)
+    return Selection(
+        _among("suite", suites, SUITES) or usual.suites,
+        tuple(NETWORKS[name] for name in _among("network", networks, NETWORKS)) or usual.networks,
+        _among("pass", passes, PASSES) or usual.passes,
+        tuple(dict.fromkeys(batches or usual.batches)),
+        _among("layout", layouts, LAYOUTS) or usual.layouts,
+        _among("mode", modes, MODES) or usual.modes,
+        _among("dtype", [dtype], DTYPES)[0],
+        usual.compiled if compile is None else SUITES if compile else (),
+        rounds,
+        usual.seconds if minutes is None else 60 * minutes,
+    )
+
+
+def _among(what: str, names: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
+    """Each of `names` may be a list with commas."""
+    chosen = [name.strip() for listed in names or () for name in listed.split(",")]
+    for name in chosen:
+        if name not in known:
+            raise ValueError(f"unknown {what} {name!r}: choose from {', '.join(known)}")
+    return tuple(dict.fromkeys(chosen))
+
+
+_QUICK = Selection(
+    networks=(NETWORKS["resnet50"],),
+    batches=(128,),
+    layouts=("nhwc",),
+    compiled=("inference",),
+    seconds=60 * QUICK_MINUTES,
+)

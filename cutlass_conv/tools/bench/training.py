@@ -1,0 +1,98 @@
+"""The suite of training steps: forward under autocast, cross-entropy, backward, and SGD.
+
+Dropout is off and the learning rate is 0, so that every step does the work that was verified.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cutlass_conv.tools.bench import models
+from cutlass_conv.tools.bench.contest import STORAGE, Case, Contest, cudnn_settings, normal
+from cutlass_conv.tools.bench.networks import Network
+from cutlass_conv.tools.bench.results import OURS, Label
+from cutlass_conv.tools.bench.selection import Selection
+from cutlass_conv.tools.comparison import compare
+from cutlass_conv.tools.timing import Call
+
+# For each image. It is fixed, since `GradScaler` waits for the GPU and so cannot be captured.
+_LOSS_SCALE = 8
+
+
+def cases(selection: Selection) -> Iterator[Case]:
+    for label, network in models.labelled(selection, "training"):
+        yield TrainingCase(label, (OURS, *models.baselines(selection, "training")), network)
+
+
+@dataclass(frozen=True)
+class TrainingCase(models.ModelCase):
+    def stage(self, device: torch.device) -> Contest:
+        return TrainingContest(self.label, self.network, device)
+
+    def rehearse(self) -> None:
+        self.rehearse_pass("fprop")
+        self.rehearse_backward()
+
+    def setup_seconds(self, contestant: str) -> float:
+        return 150.0 if contestant == models.COMPILE else 0.0
+
+
+class TrainingContest(models.ModelContest):
+    def __init__(self, label: Label, network: Network, device: torch.device) -> None:
+        super().__init__(label, network, device)
+        self.operands = (self.images,)
+        with cudnn_settings(enabled=False):
+            _, classes, *pixels = models.inference(self.model)(self.images[:1]).shape
+        noise = normal(label.batch, *pixels, seed=5, device=device)
+        self.classes = (noise.abs() * 1e5).long() % classes
+        for module in self.model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.train(not module.is_pooled)
+
+    def call(self, contestant: str) -> Call:
+        trainee = self._trainee(contestant)
+        optimizer = torch.optim.SGD(trainee.parameters(), lr=0, momentum=0.9)
+
+        def step(x: Tensor) -> Tensor:
+            output = trainee.output(x)
+            trainee.loss(output).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return output.detach()
+
+        return torch.enable_grad()(step)
+
+    def objection(self, contestant: str) -> str | None:
+        """Gradients are judged by layer: end to end, the ReLUs that flip would hide a fault."""
+        if contestant != OURS:
+            return None
+        with cudnn_settings(enabled=False):
+            report = compare(self._trainee(contestant), self.images, backward=True)
+        wrong = (check for layer in report.layers for check in layer.checks if not check.ok)
+        return next((f"{c.site}, {c.result}: {c.problem}" for c in wrong), None)
+
+    def _trainee(self, contestant: str) -> _Trainee:
+        return _Trainee(self.entrant(contestant), self.classes, STORAGE[self.dtype])
+
+
+class _Trainee(nn.Module):
+    def __init__(self, model: nn.Module, classes: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.classes, self.dtype = model, classes, dtype
+
+    def output(self, x: Tensor) -> Tensor:
+        is_mixed = self.dtype is not torch.float32
+        dtype = self.dtype if is_mixed else None
+        with torch.autocast(x.device.type, dtype, enabled=is_mixed, cache_enabled=False):
+            return models.output_of(self.model, x)
+
+    def loss(self, output: Tensor) -> Tensor:
+        return F.cross_entropy(output.float(), self.classes) * (_LOSS_SCALE * len(output))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.loss(self.output(x))
