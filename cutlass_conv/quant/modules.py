@@ -1,0 +1,253 @@
+"""`QuantConv2d`, and what can be done to all those of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+from cutlass_conv.planning.rounding import Count, Stage
+from cutlass_conv.quant.formats import LARGEST_SCALE, FixedPoint
+from cutlass_conv.quant.functional import convolve
+from cutlass_conv.quant.precision import Precision, check_precision, name_of
+from cutlass_conv.quant.scales import UNSET, Keeper, moved, unset_scales
+
+SCALES_VERSION = 1  # of what `scales` means in a checkpoint
+_BUFFERS = ("scales", "scales_version")
+_ATTRIBUTES = ("_precision", "_counts", "_known", "_agreed")
+_PENDING, _SETTLED = 0, 1
+
+
+@dataclass(frozen=True)
+class Saturation:
+    """How many of the values that a stage rounded were out of its range."""
+
+    overflowed: int
+    seen: int
+
+    @property
+    def rate(self) -> float:
+        return self.overflowed / max(self.seen, 1)
+
+
+class QuantConv2d(nn.Conv2d):
+    """`torch.nn.Conv2d`, rounded inside as `precision` says. That can be assigned at any time.
+
+    With a dynamic format it has the buffers `scales` and `scales_version`. The checkpoint of an
+    `nn.Conv2d` loads too, and leaves the scales to be set from the data.
+
+    >>> precision = Precision(input=FixedPoint(4, 2), chunk=1)
+    >>> layer = QuantConv2d(1, 8, 3, precision=precision)
+    >>> layer(torch.full((1, 1, 5, 5), 9.0)).shape
+    torch.Size([1, 8, 3, 3])
+    >>> layer.saturation()
+    {'input': Saturation(overflowed=25, seen=25)}
+    """
+
+    # Integers, which `.half()` leaves alone.
+    scales: Tensor
+    scales_version: Tensor
+    _precision: Precision
+    # Counts that `update_scales` has yet to see, then all others. They are no buffer, since DDP
+    # would overwrite each rank's with the first's.
+    _counts: Tensor
+    # The stages whose scales the host knows to be set, and those that DDP's ranks have agreed on.
+    _known: frozenset[Stage]
+    _agreed: frozenset[Stage]
+
+    def __init__(self, *args: Any, precision: Precision, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.precision = precision
+
+    @property
+    def precision(self) -> Precision:
+        return self._precision
+
+    @precision.setter
+    def precision(self, precision: Precision) -> None:
+        """A stage that stays dynamic keeps its range. The counts start again."""
+        check_precision(precision)
+        device = next(self.parameters(), torch.empty(0)).device
+        old, known = self._buffers.get("scales"), vars(self).get("_known", frozenset())
+        self.drop_precision()
+        self._precision, self._agreed = precision, frozenset()
+        self._known = known.intersection(precision.dynamic)
+        self._counts = _no_counts(device)
+        if precision.dynamic:
+            scales = unset_scales(device)
+            for stage in precision.dynamic if old is not None else ():
+                assert old is not None
+                scales[stage] = old[stage]
+            self.register_buffer("scales", scales)
+            self.register_buffer("scales_version", scales.new_full((), SCALES_VERSION))
+
+    def drop_precision(self) -> None:
+        """Remove all that an `nn.Conv2d` does not have, before the layer becomes one."""
+        for name in _BUFFERS:
+            self._buffers.pop(name, None)
+        for name in _ATTRIBUTES:
+            vars(self).pop(name, None)
+
+    def reset_scales(self) -> None:
+        """Let the next training call set the scales from its data again."""
+        if "scales" in self._buffers:
+            self.scales.fill_(UNSET)
+            self.scales_version.fill_(SCALES_VERSION)
+            self._known = frozenset()
+            self._settle_counts()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_scales()
+
+    def dynamic_formats(self) -> dict[str, FixedPoint | None]:
+        """What each dynamic stage rounds to now, if its scale is set. This waits for the GPU."""
+        scales = self.scales.tolist() if self.precision.dynamic else []
+        return {
+            name_of(stage): None if scales[stage] == UNSET else format.at(int(scales[stage]))
+            for stage, format in self.precision.dynamic.items()
+        }
+
+    def saturation(self, reset: bool = False) -> dict[str, Saturation]:
+        """For each rounded stage, since the last reset. This waits for the GPU."""
+        rows = self._counts.sum(0).tolist()
+        if reset:
+            self._counts[_SETTLED] = -self._counts[_PENDING]
+        return {
+            name_of(stage): Saturation(rows[stage][Count.OVERFLOWED], rows[stage][Count.SEEN])
+            for stage in self.precision.formats
+        }
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, precision={self.precision}"
+
+    def conv2d(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`F.conv2d` at this layer's precision, for a subclass's own `forward`."""
+        return convolve(self, self.precision, *args, **kwargs)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        has_zeros = self.padding_mode == "zeros"
+        if not has_zeros:
+            input = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+        padding = self.padding if has_zeros else 0
+        return self.conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def _keeper(self, device: torch.device) -> Keeper:
+        if self._counts.device != device:  # a replica, or parameters that were assigned
+            self._counts = _no_counts(device)
+        counts = self._counts[_PENDING if self.training else _SETTLED]
+        return Keeper(self.precision, device, self, counts)
+
+    def _settle_counts(self) -> None:
+        self._counts[_SETTLED] += self._counts[_PENDING]
+        self._counts[_PENDING] = 0
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        was_meta = self._counts.is_meta
+        super()._apply(fn, recurse)
+        device = fn(self._counts).device
+        self._counts = _no_counts(device) if was_meta else self._counts.to(device)
+        if was_meta:
+            self.reset_scales()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """`state_dict` is PyTorch's own copy, and the last of `args` its list of errors."""
+        keys = [prefix + name for name in _BUFFERS]
+        if not self.precision.dynamic:
+            return super()._load_from_state_dict(state_dict, prefix, *args)
+        if not any(key in state_dict for key in keys):
+            others = (t for key, t in state_dict.items() if key.startswith(prefix))
+            if (other := next(others, None)) is None:
+                return super()._load_from_state_dict(state_dict, prefix, *args)
+            # The old scales do not suit new weights.
+            state_dict[keys[0]] = unset_scales(other.device)
+            state_dict[keys[1]] = state_dict[keys[0]].new_full((), SCALES_VERSION)
+        if problem := _why_unreadable(*map(state_dict.get, keys)):
+            args[-1].append(f"{keys[0]} cannot be loaded: {problem}")
+            return None
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._settle_counts()
+        self._known = frozenset()
+        if not self.scales.is_meta:
+            scales = self.scales.tolist()
+            self._known = frozenset(s for s in self.precision.dynamic if scales[s] != UNSET)
+        return None
+
+
+def _why_unreadable(scales: Tensor | None, version: Tensor | None) -> str | None:
+    if scales is None or version is None:
+        return "a checkpoint needs both scales and scales_version, or neither"
+    if version.is_meta:
+        return None
+    if version.tolist() != SCALES_VERSION:
+        return (
+            f"it has format version {version.tolist()}, and this release reads version "
+            f"{SCALES_VERSION}. Upgrade cutlass_conv, or remove both keys to set the scales anew."
+        )
+    if not ((scales == UNSET) | ((scales >= -LARGEST_SCALE) & (scales <= LARGEST_SCALE))).all():
+        return f"{scales.tolist()} are not all within {LARGEST_SCALE} of 0, or {UNSET} for unset"
+    return None
+
+
+def _no_counts(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((2, len(Stage), len(Count)), dtype=torch.int64, device=device)
+
+
+def saturation(model: nn.Module, reset: bool = False) -> dict[str, dict[str, Saturation]]:
+    """`QuantConv2d.saturation` for each such layer of `model`, by its name.
+
+    >>> layer = QuantConv2d(1, 1, 1, precision=Precision(output=FixedPoint(8, 4)))
+    >>> saturation(nn.Sequential(layer))
+    {'0': {'output': Saturation(overflowed=0, seen=0)}}
+    """
+    return {name: layer.saturation(reset) for name, layer in _layers(model).items()}
+
+
+def update_scales(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Move each dynamic scale by at most one bit, by the overflows since the last update.
+
+    A range doubles if the overflow rate passed the format's limit, and halves if half of it would
+    have stayed within the limit. Layers in eval mode are left alone. Call it after the optimizer's
+    step, and on every rank: they pool their counts over `group`, by default DDP's or the world.
+
+    >>> from cutlass_conv.quant import DynamicFixedPoint
+    >>> layer = QuantConv2d(1, 1, 1, precision=Precision(input=DynamicFixedPoint(8)))
+    >>> for value in (0.75, 3.0):
+    ...     _ = layer(torch.full((1, 1, 2, 2), value))
+    ...     update_scales(layer)
+    >>> layer.dynamic_formats()["input"].min
+    -2.0
+    """
+    layers = [one for one in _layers(model).values() if one.training and one.precision.dynamic]
+    if not layers:
+        return
+    device = layers[0].scales.device
+    scales = torch.stack([layer.scales.to(device, torch.int32) for layer in layers])
+    counts = torch.stack([layer._counts[_PENDING].to(device) for layer in layers])
+    if dist.is_available() and dist.is_initialized():
+        if group is None and isinstance(model, DistributedDataParallel):
+            group = model.process_group
+        dist.all_reduce(scales, dist.ReduceOp.MAX, group)
+        dist.all_reduce(counts, dist.ReduceOp.SUM, group)
+    rates = [
+        [getattr(layer.precision.dynamic.get(stage), "max_overflow_rate", 0) for stage in Stage]
+        for layer in layers
+    ]
+    limits = torch.tensor(rates, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+    for layer, row in zip(layers, moved(scales, counts, limits), strict=True):
+        layer.scales.copy_(row)
+        layer._settle_counts()
+
+
+def _layers(model: nn.Module) -> dict[str, QuantConv2d]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    return {name: one for name, one in model.named_modules() if isinstance(one, QuantConv2d)}

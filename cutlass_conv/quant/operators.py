@@ -1,0 +1,129 @@
+"""The operators `cutlass_conv::rounded_convolution` and `rounded_convolution_backward`.
+
+Each takes the tensors of the ordinary operator, then those of a `State`, then that operator's
+other arguments, and last a precision as text, a stage to measure or -1, and a binding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from cutlass_conv.devices.base import Access, Buffer, DeviceInfo
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.ops.context import state as settings
+from cutlass_conv.ops.convolution import BACKWARD, FORWARD
+from cutlass_conv.ops.geometry import Geometry
+from cutlass_conv.ops.operator import OPERATORS, Operator
+from cutlass_conv.planning.plan import Plan
+from cutlass_conv.planning.request import Request, Task
+from cutlass_conv.planning.rounding import Arithmetic, CallState, Count, Mode, Stage
+from cutlass_conv.planning.rounding_levels import plan_rounded, why_too_large
+from cutlass_conv.planning.support import why_unsupported
+from cutlass_conv.planning.views import View
+from cutlass_conv.quant import reference
+from cutlass_conv.quant.precision import from_text
+from cutlass_conv.quant.ranges import analyse
+from cutlass_conv.quant.rounding import State
+
+_STATE_AND_GEOMETRY = (
+    "Tensor? scales, Tensor? key, Tensor(a!)? counts, int[] stride, int[] padding, int[] dilation, "
+    "bool transposed, int[] output_padding, int groups"
+)
+_LAST = "str precision, int measured, str target"
+_OPERANDS = 3
+_STATE = {
+    "scales": (torch.int32, (len(Stage),), Access.READ),
+    "key": (torch.int32, (), Access.READ),
+    "counts": (torch.int64, (len(Stage), len(Count)), Access.UPDATE),
+}
+
+
+class RoundedOperator(Operator):
+    tensors = _OPERANDS + len(_STATE)
+    ordinary: ClassVar[Operator]
+    weight: ClassVar[int]  # its place among the arguments
+
+    def arithmetic(self, *args: Any) -> Arithmetic:
+        _, c, r, s = args[self.weight].shape
+        return analyse(from_text(args[-3]), int(c), int(r * s), args[0].dtype, args[-2])
+
+    def ordinary_arguments(self, *args: Any) -> tuple:
+        return *args[:_OPERANDS], *args[self.tensors : -3], args[-1]
+
+    def outputs(self, device: torch.device | str, *args: Any) -> Sequence[Tensor]:
+        outputs = self.ordinary.outputs(device, *self.ordinary_arguments(*args))
+        first, geometry = args[0], Geometry(*args[6:12])
+        if first.dtype.itemsize < 4 or first.dim() != 4 or geometry.transposed:
+            raise RuntimeError(f"{self.name} takes a plain 2D convolution in float32 or float64")
+        rounders = self.arithmetic(*args).rounders
+        is_needed = {
+            "scales": any(rounder.is_dynamic for rounder in rounders),
+            "key": any(rounder.mode is Mode.STOCHASTIC for rounder in rounders),
+        }
+        for (name, (dtype, shape, _)), t in zip(_STATE.items(), args[_OPERANDS:], strict=False):
+            wanted = dtype, shape, first.device, True
+            found = None if t is None else (t.dtype, t.shape, t.device, t.is_contiguous())
+            if found != wanted and (t is not None or is_needed.get(name)):
+                raise RuntimeError(
+                    f"{name} must be a contiguous {dtype} tensor of size {list(shape)} on "
+                    f"{first.device}, got {found and found[:3]}"
+                )
+        return outputs
+
+    def request(self, arch: Arch, outputs: Sequence[Tensor], *args: Any) -> Request:
+        def moved(task: Any) -> Any:
+            """The state's slots come before those of the outputs."""
+            views = {name: v for name, v in vars(task).items() if isinstance(v, View)}
+            later = {name: v for name, v in views.items() if v.slot >= _OPERANDS}
+            return replace(
+                task, **{n: replace(v, slot=v.slot + len(_STATE)) for n, v in later.items()}
+            )
+
+        request = self.ordinary.request(arch, outputs, *self.ordinary_arguments(*args))
+        options = settings.options or request.options
+        return Request(tuple(map(moved, request.tasks)), request.slots + len(_STATE), options)
+
+    def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
+        request = self.request(info.arch, self.outputs("meta", *args), *args)
+        for problem in (task.problem for task in request.tasks if isinstance(task, Task)):
+            if reason := why_unsupported(problem, info.arch) or why_too_large(problem):
+                return reason
+        buffers = (
+            None if (t := args[slot]) is None else Buffer(slot, 0, t.numel() * t.itemsize, access)
+            for slot, (_, _, access) in enumerate(_STATE.values(), _OPERANDS)
+        )
+        return plan_rounded(request, self.arithmetic(*args), CallState(*buffers), info)
+
+
+class RoundedForward(RoundedOperator):
+    name = "rounded_convolution"
+    schema = (
+        f"(Tensor input, Tensor weight, Tensor? bias, {_STATE_AND_GEOMETRY}, {_LAST}) -> Tensor"
+    )
+    ordinary, weight = OPERATORS[FORWARD], 1
+
+    def fall_back(self, *args: Any) -> Sequence[Tensor]:
+        (x, w, bias), geometry, state = args[:3], Geometry(*args[6:12]), State(*args[3:6])
+        return [reference.forward(x, w, bias, geometry, self.arithmetic(*args), state)]
+
+
+class RoundedBackward(RoundedOperator):
+    name = "rounded_convolution_backward"
+    schema = (
+        f"(Tensor grad_output, Tensor input, Tensor weight, {_STATE_AND_GEOMETRY}, "
+        f"bool[3] output_mask, {_LAST}) -> (Tensor, Tensor, Tensor)"
+    )
+    ordinary, weight = OPERATORS[BACKWARD], 2
+
+    def fall_back(self, *args: Any) -> Sequence[Tensor | None]:
+        (grad, x, w), geometry, state = args[:3], Geometry(*args[6:12]), State(*args[3:6])
+        return reference.backward(grad, x, w, geometry, args[12], self.arithmetic(*args), state)
+
+
+ROUNDED_FORWARD = RoundedForward()
+ROUNDED_BACKWARD = RoundedBackward()
