@@ -28,16 +28,20 @@ _EXPORTS = {
     ),
     "ops.layout": ("to_krsc", "to_nchw", "to_nhwc"),
     "nn.modules": ("CutlassConv1d", "CutlassConv2d", "CutlassConvTranspose2d"),
-    "nn.conversion": ("convert", "revert"),
+    "nn.conversion": ("convert", "conversion_report", "revert"),
+    "nn.fusion": ("fuse",),
+    "ops.fused": ("fused_conv2d",),
     "tools.comparison": ("compare",),
     "tools.explanation": ("explain",),
     "tools.warming": ("warmup",),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_MODULE_OF)
+__all__ = sorted([*_MODULE_OF, "quant"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "quant":
+        return import_module(f"{__name__}.quant")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -13,10 +13,9 @@ from torch.autograd import forward_ad
 from cutlass_conv.ops import batching
 from cutlass_conv.ops.context import current_target
 from cutlass_conv.ops.convolution import BACKWARD, FORWARD
-from cutlass_conv.ops.operator import LIBRARY
+from cutlass_conv.ops.operator import LIBRARY, OPERATORS
 
 _INPUT, _WEIGHT = (True, False, False), (False, True, False)
-_below_autograd = torch._C._AutoDispatchBelowAutograd
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
 
@@ -32,10 +31,7 @@ def differentiable(
 
     `torch.library.register_autograd` has no forward mode and does not work under `torch.func`.
     """
-
-    def forward(*args: Any) -> Any:
-        with _below_autograd():
-            return op(*args)
+    forward, tensors = OPERATORS[op].below_autograd, OPERATORS[op].tensors
 
     def forward_and_save(ctx: Any, *args: Any) -> Any:
         output = forward(*args)
@@ -55,7 +51,7 @@ def differentiable(
     )
 
     def record(*args: Any) -> Any:
-        needs_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        needs_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:tensors])
         if needs_grad or forward_ad._current_level >= 0:
             return plain.apply(*args)
         return forward(*args)

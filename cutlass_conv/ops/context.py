@@ -160,6 +160,13 @@ def trace() -> Iterator[Trace]:
         yield record
 
 
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """For tensors with no values: calls on the CPU reach the operators too, and none is refused."""
+    with _block("strict", False), _targeting(current_target() or "no device"):
+        yield
+
+
 def override(options: Options) -> AbstractContextManager[None]:
     """Plan with pinned kernels or a lowered size limit."""
     return _block("options", options)

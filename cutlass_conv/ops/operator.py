@@ -40,6 +40,10 @@ DTYPES = {
 OPERATORS: dict[Any, Operator] = {}
 
 _MAX_PLANS = 2048  # for each operator; the oldest goes first
+_PLAIN = (Tensor, torch.nn.Parameter)
+_has_storage = torch._C._has_storage
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
 def uses_tf32() -> bool:
@@ -60,7 +64,7 @@ def view_of(name: str, slot: int, tensor: Tensor, channels_last: bool = True) ->
         shape = (shape[0], *[1] * missing, *shape[2:], shape[1])
         strides = (strides[0], *[0] * missing, *strides[2:], strides[1])
     # A meta or fake tensor has no address, but its storage would be aligned.
-    is_real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    is_real = type(tensor) in _PLAIN and not tensor.is_meta
     address = tensor.data_ptr() if is_real else int(tensor.storage_offset()) * tensor.itemsize
     return View(name, slot, DTYPES[tensor.dtype], shape, strides, skew=address % ALIGNMENT)
 
@@ -69,7 +73,7 @@ def view_of(name: str, slot: int, tensor: Tensor, channels_last: bool = True) ->
 class _Prepared:
     """All that a warm call needs."""
 
-    outputs: tuple[tuple[torch.Size, tuple[int, ...]], ...]
+    outputs: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
     workspace_bytes: int = 0
     launchers: tuple[Launcher, ...] = ()
     launches: tuple[LaunchRecord, ...] = ()
@@ -116,6 +120,20 @@ class Operator(ABC):
             if isinstance(task, Task) and (reason := why_unsupported(task.problem, info.arch)):
                 return reason
         return choose(replace(request, options=state.options or request.options), info)
+
+    def below_autograd(self, *args: Any) -> Any:
+        """Call the operator. The dispatcher takes half of a warm call's time, so it is skipped
+        where it would do nothing but call `_run`: on plain memory, with nobody watching."""
+        for t in args[: self.tensors]:
+            if t is not None and not (
+                type(t) in _PLAIN and _has_storage(t) and t.data_ptr() and not t.is_neg()
+            ):
+                break
+        else:
+            if not (_dispatch_modes() or _is_profiling()):
+                return self._run(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op(*args)
 
     def _fake(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         outputs = self.outputs(args[0].device, *args)
@@ -164,7 +182,7 @@ class Operator(ABC):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _prepare(self, key: tuple, binding: Binding | None, args: tuple) -> _Prepared:
-        outputs = tuple((t.shape, t.stride()) for t in self.outputs("meta", *args))
+        outputs = tuple((tuple(t.shape), t.stride()) for t in self.outputs("meta", *args))
         plan = NO_DEVICE if binding is None else self.plan(binding.device.info, *args)
         if isinstance(plan, str):
             prepared = _Prepared(outputs, fallback=plan)

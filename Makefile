@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A worker may hold a compiler and a copy of torch, so more than this many gain little.
+WORKERS ?= auto --maxprocesses 8
+CXX_SOURCES = $(shell find cutlass_conv tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo test lint format emitted notebooks
+
+demo: $(VENV)/.demo
+	$(BIN)/cutlass-conv demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/cutlass-conv generate --emit emitted --check
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+emitted: $(VENV)/.dev
+	$(BIN)/cutlass-conv generate --emit emitted
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[$*]'
+	touch $@
