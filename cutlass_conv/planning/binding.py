@@ -17,7 +17,7 @@ from cutlass_conv.generator.build import Build, build
 from cutlass_conv.generator.progress import in_parallel
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.planning.arguments import words
-from cutlass_conv.planning.plan import Plan, Step
+from cutlass_conv.planning.plan import Mapped, Plan, Step
 
 # Parameters are made once, with marks for addresses. Finding the marks afterwards tells where
 # each call must write the real ones, however the struct is laid out.
@@ -48,15 +48,17 @@ def load_kernels(device: Device, specs: Iterable[KernelSpec]) -> list[Kernel]:
 def bind(plan: Plan, device: Device) -> tuple[BoundStep, ...]:
     steps = plan.steps
     kernels = load_kernels(device, (step.kernel for step in steps))
-    launches = [_launch(step, kernel.build) for step, kernel in zip(steps, kernels, strict=True)]
+    launches = [
+        _launch(step, kernel.build, device) for step, kernel in zip(steps, kernels, strict=True)
+    ]
     return tuple(
         BoundStep(kernel.build, launch, kernel.prepare(launch))
         for kernel, launch in zip(kernels, launches, strict=True)
     )
 
 
-def _launch(step: Step, made: Build) -> Launch:
-    params, marks = _packed(step.arguments)
+def _launch(step: Step, made: Build, device: Device) -> Launch:
+    params, marks, tensor_maps = _packed(step.arguments, device)
     if made.host is not None:
         params = _through_host(made, made.host, params)
     if len(params) != made.params_bytes:
@@ -70,17 +72,36 @@ def _launch(step: Step, made: Build) -> Launch:
         if word in marks
     )
     threads = step.kernel.threads
-    return Launch(step.grid, threads, step.shared_bytes, params, pointers, step.buffers)
+    return Launch(
+        step.grid,
+        threads,
+        step.shared_bytes,
+        params,
+        pointers,
+        step.buffers,
+        tensor_maps,
+        step.cluster,
+    )
 
 
-def _packed(arguments: tuple) -> tuple[bytes, dict[int, Buffer]]:
-    packed, marks = bytearray(), dict[int, Buffer]()
+def _packed(
+    arguments: tuple, device: Device
+) -> tuple[bytes, dict[int, Buffer], tuple[Address, ...]]:
+    """The bytes, what each mark in them stands for, and where the tensor maps lie.
+
+    Only a kernel with no host side may take tensor maps, since a host side would move them.
+    """
+    packed, marks, tensor_maps = bytearray(), dict[int, Buffer](), list[Address]()
     for word in words(arguments):
+        if isinstance(word, Mapped):
+            tensor_maps.append(Address(len(packed), word.slot, word.offset))
+            packed += device.encode(word.tensor_map)
+            continue
         if isinstance(word, Buffer):
             mark = _FIRST_MARK + len(marks) * _MARK_STEP
             marks[mark], word = word, mark
         packed += struct.pack("d" if isinstance(word, float) else "q", word or 0)
-    return bytes(packed), marks
+    return bytes(packed), marks, tuple(tensor_maps)
 
 
 def _through_host(made: Build, path: Path, arguments: bytes) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.planning.request import Task
-from cutlass_conv.problem import DType, Pass, round_up
+from cutlass_conv.problem import DType, Pass, ceil_div
 
 LAUNCH_SECONDS = 3e-6
 
@@ -24,14 +24,17 @@ class Work:
     def compute_seconds(self) -> float:
         return self.macs / (self.macs_per_second * self.fill)
 
+    def memory_seconds(self, info: DeviceInfo) -> float:
+        return self.bytes / (info.arch.bandwidth_tbs * 1e12)
+
     def seconds(self, info: DeviceInfo) -> float:
-        memory_seconds = self.bytes / (info.arch.bandwidth_tbs * 1e12)
-        return LAUNCH_SECONDS + max(self.compute_seconds, memory_seconds)
+        return LAUNCH_SECONDS + max(self.compute_seconds, self.memory_seconds(info))
 
 
-def sm_fill(tiles: int, info: DeviceInfo) -> float:
+def sm_fill(tiles: int, info: DeviceInfo, cluster_size: int = 1) -> float:
     """Equal tiles are dealt out in rounds, and the last round is short."""
-    return tiles / round_up(tiles, info.sm_count)
+    rounds = ceil_div(tiles, info.sm_count // cluster_size * cluster_size)
+    return tiles / (rounds * info.sm_count)
 
 
 def peak_macs(dtype: DType, info: DeviceInfo, tensor_cores: bool = True) -> float:

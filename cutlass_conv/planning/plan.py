@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from cutlass_conv.devices.base import Access, Buffer, DeviceInfo, Dim3
+from cutlass_conv.devices.base import Access, Buffer, DeviceInfo, Dim3, TensorMap
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.planning.arguments import words
 from cutlass_conv.planning.cost import Work
@@ -16,6 +16,17 @@ from cutlass_conv.planning.views import View, packed_strides
 from cutlass_conv.problem import DType, round_up
 
 _WORKSPACE_ALIGNMENT = 256
+
+
+class Declined(Exception):
+    """Raised by a route that finds, part of the way, that it cannot do its task."""
+
+
+@dataclass(frozen=True)
+class Mapped(Buffer):
+    """An argument that stands for the 128 bytes of a tensor map, where a `Buffer` is a pointer."""
+
+    tensor_map: TensorMap
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Step:
     shared_bytes: int
     work: Work
     buffers: tuple[Buffer, ...]
+    cluster: Dim3 = (1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -127,6 +139,7 @@ class Draft:
         grid: int | Dim3,
         work: Work,
         shared_bytes: int | None = None,
+        cluster: int = 1,
     ) -> None:
         buffers = [word for word in words(arguments) if isinstance(word, Buffer)]
         # The first launch to write any of a tensor declares all of it dead. The simulator then
@@ -137,7 +150,8 @@ class Draft:
                 buffers.append(replace(whole, access=Access.WRITE))
         shared = kernel.shared_bytes if shared_bytes is None else shared_bytes
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
-        self.steps.append(Step(kernel, arguments, blocks, shared, work, tuple(buffers)))
+        step = Step(kernel, arguments, blocks, shared, work, tuple(buffers), (cluster, 1, 1))
+        self.steps.append(step)
 
     def close_stage(self, name: str, kernel: KernelSpec | None) -> None:
         self._stages.append(Stage(name, kernel, tuple(self.steps), tuple(self.copies)))

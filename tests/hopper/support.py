@@ -1,0 +1,58 @@
+"""Where the Hopper tests run, and their plans."""
+
+from contextlib import contextmanager
+
+import torch
+
+import cutlass_conv as cc
+from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.generator.hopper import hopper_kernels
+from cutlass_conv.ops.context import binding_for
+from cutlass_conv.ops.convolution import BACKWARD, FORWARD
+from cutlass_conv.ops.operator import OPERATORS
+from cutlass_conv.problem import DType, Pass
+from cutlass_conv.tools.exactness import fp32_as
+
+SM_90 = get_arch("sm_90")
+H100 = DeviceInfo.typical(SM_90)
+KERNELS = [spec for dtype in DType for kind in Pass for spec in hopper_kernels(SM_90, dtype, kind)]
+RESULT = {Pass.FPROP: "output", Pass.DGRAD: "grad_input", Pass.WGRAD: "grad_weight"}
+
+
+def by_name(spec):
+    return spec.name
+
+
+def has_hopper_gpu():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+@contextmanager
+def hopper(sm_count=2, shuffle=None):
+    """An sm_90 GPU if there is one, else the simulator, with so few SMs that blocks loop."""
+    with cc.strict():
+        if has_hopper_gpu():
+            yield torch.device("cuda", torch.cuda.current_device())
+        else:
+            with cc.simulate("sm_90", sm_count=sm_count, shuffle=shuffle):
+                yield torch.device("cpu")
+
+
+def binding_of(device):
+    return binding_for(torch.empty(0, device=device))
+
+
+def plan_of(case, kind, info=H100):
+    """The plan of one pass of a `Case` that is not transposed."""
+    x, w, dy, bias = case.operands("cpu")
+    with fp32_as(case.dtype):
+        if kind is Pass.FPROP:
+            return OPERATORS[FORWARD].plan(info, x, w, bias, *case.geometry, "")
+        mask = [kind is Pass.DGRAD, kind is Pass.WGRAD, False]
+        return OPERATORS[BACKWARD].plan(info, dy, x, w, *case.geometry, mask, "")
+
+
+def families(plan):
+    """Of the kernels that multiply."""
+    return {step.kernel.family for step in plan.steps if step.work.macs}
