@@ -58,7 +58,7 @@ class LayerComparison:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Report):
-    """`layers` ran on our kernels. The other convolutions are in `not_compared`, with the reason."""
+    """`layers` ran on our kernels. The other convolutions are in `not_compared`, with why."""
 
     layers: tuple[LayerComparison, ...]
     not_compared: dict[str, str]

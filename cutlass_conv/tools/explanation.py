@@ -87,7 +87,9 @@ class Explanation(Report):
 
     def parts(self, width: int) -> Iterator[RenderableType]:
         state = ", as if it were converted" if self.as_if_converted else ""
-        yield Text(f"The model on {self.device.name} ({self.device.arch.name}){state}:\n")
+        name, arch = self.device.name, self.device.arch.name
+        where = name if arch in name else f"{name} ({arch})"
+        yield Text(f"The model on the {where}{state}:\n")
         yield self._table(is_wide=width >= _ROOM_FOR_A_LAYER_COLUMN)
         copied = sum(made.bytes for made in self.copies)
         yield Text(
@@ -96,7 +98,8 @@ class Explanation(Report):
             f"\n{self.flops / 1e9:.3f} GFLOP. Our launches take {self.seconds * 1e6:.0f} µs. "
             "Times are modelled, not measured."
         )
-        yield Text(str(self.conversion))
+        if self.conversion.converted or self.conversion.skipped:
+            yield Text(str(self.conversion))
 
     def _table(self, is_wide: bool) -> RenderableType:
         """Where there is no room for a column of layers, each gets a line above its kernels."""
@@ -133,7 +136,8 @@ def explain(model: nn.Module, *inputs: Any, arch: str | None = None) -> Explanat
     """
     model = usable(model, "explain")
     info = _device_info(arch, [*tensors_in(inputs), *model.parameters()])
-    as_if_converted = not conversion_report(model).converted
+    before = conversion_report(model)
+    as_if_converted = bool(before.skipped) and not before.converted
     with rehearsal(model, inputs) as stand_ins:
         planner = _Planner(convert(model) if as_if_converted else model, info)
         planner.run(stand_ins, [torch.empty_like])

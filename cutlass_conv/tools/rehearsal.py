@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 
 from cutlass_conv.ops.context import _block, _targeting, current_target
@@ -17,6 +16,7 @@ from cutlass_conv.ops.geometry import is_channels_last
 from cutlass_conv.tools.borrowing import borrowed, skew_of, span_of, tensors_in
 
 _ATEN = torch.ops.aten
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # PyTorch's meta kernels for batch norm and activations are written in Python. They take longer than
 # all else in a layer, and some get the strides wrong, which would show as copies that no run makes.
 _ACTIVATIONS = ("elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "sigmoid", "silu")
@@ -45,7 +45,7 @@ def rehearsal(model: nn.Module, inputs: tuple) -> Iterator[tuple]:
     the meta device, all go there.
     """
     is_meta = any(tensor.is_meta for tensor in (*tensors_in(inputs), *model.parameters()))
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def stand_in(tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:
@@ -55,23 +55,13 @@ def rehearsal(model: nn.Module, inputs: tuple) -> Iterator[tuple]:
         shell = memory.as_strided(tensor.shape, tensor.stride(), skew).detach()
         return shell if is_meta else FakeTensor(mode, shell, tensor.device)
 
-    try:
-        with (
-            _block("strict", False),
-            _targeting(current_target() or "no device"),
-            borrowed(model, inputs, stand_in) as stand_ins,
-            nullcontext() if is_meta else mode,
-        ):
-            yield stand_ins
-    except (
-        fake_tensor.DataDependentOutputException,
-        fake_tensor.DynamicOutputShapeException,
-        fake_tensor.UnsupportedOperatorException,
-    ) as error:
-        raise ValueError(
-            f"explain computes no values, and the model needs them for {error.func}. Explain the "
-            "part before that, such as its backbone, or run it inside cutlass_conv.trace()."
-        ) from error
+    with (
+        _block("strict", False),
+        _targeting(current_target() or "no device"),
+        borrowed(model, inputs, stand_in) as stand_ins,
+        nullcontext() if is_meta else mode,
+    ):
+        yield stand_ins
 
 
 def rehearse(func: Any, args: tuple, kwargs: dict) -> Any:
@@ -92,7 +82,15 @@ def rehearse(func: Any, args: tuple, kwargs: dict) -> Any:
     if family in _ELEMENTWISE and _is_plain(args, kwargs):
         return _elementwise_result(list(tensors_in(args)))
 
-    result = func(*args, **kwargs)
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:
+        if _NEEDS_VALUES.isdisjoint(func.tags):
+            raise
+        raise ValueError(
+            f"explain computes no values, and the model needs them for {func}. Explain the part "
+            "before that, such as its backbone, or run it inside cutlass_conv.trace()."
+        ) from error
     if func in _FORMAT_ON_CPU and (func in _FORMAT_OF or first.is_cpu):
         main = _in_format_of(args[_FORMAT_ON_CPU[func]])
         return main if isinstance(result, Tensor) else (main, *result[1:])
@@ -103,7 +101,8 @@ def _is_plain(args: tuple, kwargs: dict) -> bool:
     """Whether the result has the shape and the type of the first operand."""
     first = args[0]
     alike = all((t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors_in(args))
-    return alike and first.is_floating_point() and first.numel() > 1 and not [*tensors_in(kwargs)]
+    is_real = first.is_floating_point() and not any(isinstance(arg, complex) for arg in args)
+    return alike and is_real and first.numel() > 1 and not [*tensors_in(kwargs)]
 
 
 def _elementwise_result(operands: Sequence[Tensor]) -> Tensor:

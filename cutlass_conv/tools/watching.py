@@ -83,7 +83,7 @@ class Watcher(TorchDispatchMode):
         self._calls = Counter[str]()
         # Forward's sites, by the number that autograd gave the node that it made for them.
         self._sites: dict[int, Site] = {}
-        self._reasons: dict[tuple[str, int], str] = {}
+        self._reasons: dict[str, str] = dict(self.conversion.skipped)
 
     def on_operator(self, site: Site, operator: Operator, args: tuple) -> Sequence[Tensor]:
         raise NotImplementedError
@@ -130,9 +130,9 @@ class Watcher(TorchDispatchMode):
             result = outputs[0] if len(outputs) == 1 else tuple(outputs)
         elif func in _TORCH_CONVOLUTIONS:
             site, result = self._site(), self.on_other(func, args, kwargs or {})
-            noted = self.notes.fallbacks[-1] if self.notes.fallbacks else None
-            reason = noted or self.conversion.skipped.get(site.layer, _NOT_A_LAYER)
-            reason = self._reasons.setdefault((site.layer, site.call), reason)
+            # A fallback is noted once, before its forward pass, so the reason has to be kept.
+            self._reasons.update((site.layer, noted) for noted in self.notes.fallbacks)
+            reason = self._reasons.get(site.layer, _NOT_A_LAYER)
             site = replace(site, backward=func is _ATEN.convolution_backward.default)
             self.on_fallback(site, reason, args, result)
         else:

@@ -64,7 +64,8 @@ def prepare(model: nn.Module, x: Tensor) -> None:
             layer.train().momentum = 1.0
     try:
         with torch.no_grad():
-            model(x.expand(2, -1, -1, -1) if len(x) == 1 else x)
+            # The last layers may see one pixel of each image, which is too few for a variance.
+            model(torch.cat([x, torch.randn_like(x[:1].expand(3, -1, -1, -1))]))
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"the model cannot take an input of {list(x.shape)}: {error}") from error
     model.eval()

@@ -183,6 +183,11 @@ def test_what_is_missing_is_named(tool):
         tool(model, x)
 
 
+def test_a_parallel_wrapper_is_looked_through(device):
+    model, x = cnn(device)
+    assert list(results(cc.compare(nn.DataParallel(cc.convert(model)), x))) == ["first", "second"]
+
+
 def test_a_model_that_raises_is_left_unchanged(device):
     model, x = cnn(device)
     cc.convert(model.append(nn.Conv2d(3, 3, 1).to(device, torch.float16)))
