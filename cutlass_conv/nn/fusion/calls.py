@@ -125,4 +125,6 @@ def activation(node: fx.Node) -> tuple[str, float] | None:
     if name == "leaky_relu":
         return name, float(given["negative_slope"])
     is_exact = given.get("approximate", "none") == "none"
-    return (name, 0.0) if is_exact and name in ("relu", "relu6", "silu", "hardswish", "gelu") else None
+    return (
+        (name, 0.0) if is_exact and name in ("relu", "relu6", "silu", "hardswish", "gelu") else None
+    )

@@ -13,6 +13,7 @@ from cutlass_conv.nn.fusion import calls
 from cutlass_conv.nn.fusion.calls import Convolution, example, name_of
 from cutlass_conv.nn.fusion.effects import Effects
 from cutlass_conv.nn.fusion.program import call_kept
+from cutlass_conv.nn.fusion.runtime import Ending
 
 _ACTIVATIONS = ("relu", "relu6", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish")
 _OTHER_ACTIVATIONS = ("sigmoid", "hardsigmoid", "tanh", "elu", "selu", "mish", "prelu", "softplus")
@@ -26,12 +27,12 @@ class Chain:
     nodes: list[fx.Node]
     affine: list[tuple] = field(default_factory=list)  # as `fold` takes them
     residual: fx.Node | None = None
-    activation: tuple[str, float] = ("none", 0.0)
+    ending: Ending = field(default_factory=Ending)
     stopped: str = ""  # why the last node's users were left out
 
     @property
     def steps(self) -> tuple[str, ...]:
-        last = ("add",) * (self.residual is not None) + self.activation[:1]
+        last = *["add"] * (self.residual is not None), self.ending.activation
         return tuple(step for step in (*(a[0] for a in self.affine), *last) if step != "none")
 
 
@@ -79,7 +80,7 @@ def _extend(
     node = next(iter(last.users))
     if node in taken:
         return "another convolution has taken it"
-    if chain.activation[0] != "none":
+    if chain.ending.activation != "none":
         return "it comes after the epilogue's activation"
     name, given = name_of(node), calls.arguments(node)
     if given is None or example(node) is None:
@@ -129,7 +130,7 @@ def _take_activation(chain: Chain, node: fx.Node) -> str:
     # change in place, and some would run the convolution a second time.
     if found[0] != "relu" and example(node).requires_grad:
         return "only ReLU is fused where gradients are needed"
-    chain.activation = found
+    chain.ending = Ending(*found, chain.ending.written)
     return ""
 
 
@@ -156,6 +157,8 @@ def _take_arithmetic(
         chain.affine.append(("bias" if is_add else "scale", other))
     elif is_add and theirs.dtype == ours.dtype and _is_shape(theirs.shape, ours.shape):
         chain.residual = other
+        if calls.is_in_place(node):
+            chain.ending = Ending(written="output" if given["input"] is last else "residual")
     else:
         return "it broadcasts, or mixes dtypes"
     return ""

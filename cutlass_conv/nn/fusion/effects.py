@@ -10,15 +10,14 @@ from torch import fx
 from cutlass_conv.nn.fusion.calls import arguments, example, is_in_place, is_known, name_of
 from cutlass_conv.nn.fusion.program import call_kept
 
-POINTWISE = frozenset(
-    "add sub rsub mul div truediv neg abs pow sqrt rsqrt exp square clamp clip sigmoid tanh relu "
-    "relu6 leaky_relu silu gelu hardswish hardsigmoid hardtanh elu selu mish softplus prelu "
-    "batch_norm".split()
+_ARITHMETIC = (
+    "add sub rsub mul div truediv neg abs pow sqrt rsqrt exp log sin cos square clamp clip"
 )
-RESAMPLING = frozenset(
-    "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d interpolate pad cat "
-    "concat".split()
-)
+_GATES = "sigmoid hardsigmoid tanh hardtanh elu selu mish softplus prelu"
+_FUSABLE = "batch_norm relu relu6 leaky_relu silu gelu hardswish"
+_POOLS = "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d"
+POINTWISE = frozenset(f"{_ARITHMETIC} {_GATES} {_FUSABLE}".split())
+RESAMPLING = frozenset(f"{_POOLS} interpolate pad cat concat".split())
 CONVOLUTIONS = frozenset(("conv2d", "conv2d_same", "convolution.default"))
 _MAKE_NEW_MEMORY = (
     POINTWISE | RESAMPLING | CONVOLUTIONS | {"mean", "sum", "linear", "layer_norm", "clone", "size"}
@@ -81,7 +80,7 @@ class Effects:
 def _is_switch(node: fx.Node) -> bool:
     """As `_set_grad_enabled` and `_enter_autocast` are."""
     name = name_of(node)
-    is_private = name.startswith("_") and name != "_assert"
+    is_private = name.startswith("_") and name != "_assert" and example(node) is None
     return is_private or (name.startswith("set_") and node.op == "call_function")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import numbers
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,23 +18,31 @@ from cutlass_conv.nn.fusion.program import call_kept, is_literal, is_nameable, u
 from cutlass_conv.nn.fusion.report import Reason
 from cutlass_conv.nn.fusion.symbols import Symbol, examples, mapped
 
-_SYMBOLIC = {"size", "numel", "dtype", "device", "is_cuda", "is_floating_point"}
-_LAYOUT = {"stride", "is_contiguous", "__len__", "storage_offset"}
+_SYMBOLIC = {"size", "numel", "device", "is_cuda", "is_floating_point"}
+# A dtype is no symbol, since `is` could not be seen to compare it.
+_METADATA = {"dtype", "stride", "is_contiguous", "__len__", "storage_offset"}
 _SET_THEIR_RANK = {"view", "reshape", "conv2d"}
 
 
 class Recorder(TorchFunctionMode):
     """What a graph cannot repeat is run all the same, and blamed on the module that did it.
 
-    `stored` names the model's own tensors, by id.
+    `stored` names the model's own tensors, by id. Each call that makes a tensor is added to `log`.
+    Without `symbolic`, sizes are plain numbers, and the graph is of no use.
     """
 
-    def __init__(self, stored: dict[int, str], blame: Callable[[str, Reason], None]) -> None:
+    def __init__(
+        self,
+        stored: dict[int, str],
+        blame: Callable[[str, Reason], None],
+        log: list[tuple[str, str]],
+        symbolic: bool,
+    ) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.running: list[str] = []  # the modules whose forward is being recorded
         self.is_paused = False
-        self._stored, self._blame = stored, blame
+        self._stored, self._blame, self._log, self._symbolic = stored, blame, log, symbolic
         self._nodes = WeakIdKeyDictionary()
         self._owners = WeakIdKeyDictionary()  # the module that each live tensor was made in
         self._settings = _settings()
@@ -80,6 +89,8 @@ class Recorder(TorchFunctionMode):
         if name == "__get__":
             name = getattr(function.__self__, "__name__", name)  # type: ignore[attr-defined]
             function, args = getattr, (args[0], name)
+        if name == "data":  # the same in inference, but a write to it leaves a mark
+            name, function, args = "detach", Tensor.detach, args[:1]
         with self.paused():
             tensors = _tensors((args, kwargs))
             versions, dice = [t._version for t in tensors], self._dice(tensors)
@@ -94,6 +105,7 @@ class Recorder(TorchFunctionMode):
                 name not in _SET_THEIR_RANK and any(map(_has_any_rank, node.all_input_nodes))
             )
             if isinstance(result, Tensor):
+                self._log.append((self.running[-1], _described(name, examples((args, kwargs)))))
                 # A call that happened to return its operand may not do so for other sizes.
                 is_new = result not in self._nodes and id(result) not in self._stored
                 is_same = any(result is t for t in changed)
@@ -147,6 +159,8 @@ class Recorder(TorchFunctionMode):
                 return self._nodes[value]
         elif is_literal(value):
             return value
+        elif type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
         self.refuse(Reason.OBJECTS)
         return None
 
@@ -180,7 +194,7 @@ class Recorder(TorchFunctionMode):
             return answer
         if _has_any_rank(node):
             self.leak()
-        if isinstance(answer, int):
+        if isinstance(answer, int) or not self._symbolic:
             return answer
         nodes = (self.graph.call_method("size", (node, axis)) for axis in range(len(answer)))
         return tuple(Symbol(self, *pair) for pair in zip(nodes, answer, strict=True))
@@ -190,9 +204,9 @@ class Recorder(TorchFunctionMode):
             return None
         is_arithmetic = not has_tensors and bool(node.all_input_nodes)
         if is_literal(result) and result is not None and (name in _SYMBOLIC or is_arithmetic):
-            return Symbol(self, node, result)
+            return Symbol(self, node, result) if self._symbolic else result
         if not (isinstance(result, (tuple, list)) and all(isinstance(t, Tensor) for t in result)):
-            self.refuse(Reason.SIZES if name in _LAYOUT else Reason.VALUES)
+            self.refuse(Reason.SIZES if name in _METADATA else Reason.VALUES)
             return result
         if _count_follows_size(name, node):
             self.leak()
@@ -224,6 +238,12 @@ def _tensors(value: Any) -> list[Tensor]:
     found: list[Any] = []
     mapped(found.append, value)
     return [item for item in found if isinstance(item, Tensor)]
+
+
+def _described(name: str, call: tuple) -> str:
+    leaves: list[Any] = []
+    mapped(leaves.append, call)
+    return f"{name}{[leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves]}"
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -8,10 +8,9 @@ import torch
 from torch import fx
 
 from cutlass_conv.nn.fusion import calls, runtime
-from cutlass_conv.nn.fusion.chains import Chain, find_chains, leftovers
+from cutlass_conv.nn.fusion.chains import Chain, find_chains
 from cutlass_conv.nn.fusion.effects import Effects
 from cutlass_conv.nn.fusion.layouts import find_formats
-from cutlass_conv.nn.fusion.report import Fusion, Leftover
 from cutlass_conv.ops import functional
 
 _OURS: dict[Any, Any] = {
@@ -29,17 +28,20 @@ class Rewriter:
         _drop_idle_calls(graph)
         self.effects = Effects(graph)
 
-    def run(self) -> tuple[list[Fusion], list[Leftover]]:
-        chains = find_chains(self.effects, self.is_fixed)
-        fused = [Fusion(_layer(chain.nodes[0]), chain.steps) for chain in chains]
-        left = [Leftover(_layer(node), *rest) for node, *rest in leftovers(self.effects, chains)]
+    def find(self) -> list[Chain]:
+        return find_chains(self.effects, self.is_fixed)
+
+    def replace(self, chains: list[Chain]) -> None:
         deciding = find_formats(self.effects, {chain.nodes[-1] for chain in chains})
-        # From the end, so that each operand is still there when its user is made.
-        for chain in sorted(chains, key=lambda c: -self.effects.position[c.nodes[-1]]):
+        made = []
+        for chain in chains:
             end = chain.nodes[-1]
             with self.graph.inserting_before(end):
                 channels_last = self._format(deciding[end]) if end in deciding else True
-                new = self.replacement(chain, channels_last)
+                made.append(self.replacement(chain, channels_last))
+        # Only now, since one chain's last node is another's operand.
+        for chain, new in zip(chains, made, strict=True):
+            end = chain.nodes[-1]
             new.meta = end.meta
             end.replace_all_uses_with(new)
             for node in reversed(chain.nodes):
@@ -47,7 +49,6 @@ class Rewriter:
         for node in self.graph.nodes:
             if node.op == "call_function":
                 node.target = _OURS.get(node.target, node.target)
-        return fused, left
 
     def is_fixed(self, node: fx.Node) -> bool:
         """`torch.compile` guards on every size that it does not leave symbolic."""
@@ -62,7 +63,7 @@ class Rewriter:
         vectors: Any = (None, bias)
         if chain.affine:
             vectors = self.graph.call_function(runtime.fold, (weight, bias, chain.affine))
-        settings = window, groups, chain.activation, channels_last
+        settings = window, groups, tuple(chain.ending), channels_last
         args = input, weight, vectors, chain.residual, *settings
         return self.graph.call_function(runtime.convolve, args)
 
@@ -72,10 +73,6 @@ class Rewriter:
         if True in answers or not open_:
             return True in answers
         return open_[0] if len(open_) == 1 else self.graph.call_function(any, (open_,))
-
-
-def _layer(node: fx.Node) -> str:
-    return node.meta.get("module", node.name)
 
 
 def _drop_idle_calls(graph: fx.Graph) -> None:

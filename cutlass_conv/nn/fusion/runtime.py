@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,12 @@ from torch._prims_common import are_strides_like_channels_last_or_false as _look
 
 from cutlass_conv.ops.fused import ACTIVATIONS, run_fused, window_of
 from cutlass_conv.problem import output_extent
+
+
+class Ending(NamedTuple):
+    activation: str = "none"
+    slope: float = 0.0
+    written: str = ""  # which operand of the add it changed in place: "output" or "residual"
 
 
 def is_nhwc(tensor: Tensor) -> bool:
@@ -52,17 +58,19 @@ def convolve(
     residual: Tensor | None,
     window: tuple,
     groups: int,
-    activation: tuple[str, float],
+    ending: tuple[str, float, str],
     channels_last: bool | None,
 ) -> Tensor:
     if window[1] is None:
         window = _same_window(input, weight, window)
-    operands = input, weight, *vectors
+    operands, (activation, slope, written) = (input, weight, *vectors), ending
     if residual is None or _fits(residual, input, weight, window):
-        return run_fused(*operands, residual, *window, groups, *activation, channels_last)
+        return run_fused(*operands, residual, *window, groups, activation, slope, channels_last)
     # It had the output's shape and type in the example. Now the add broadcasts or promotes.
     result = run_fused(*operands, None, *window, groups, "none", 0.0, channels_last)
-    return ACTIVATIONS[activation[0]].value(result + residual, activation[1])
+    total = result + residual
+    dtype = {"output": result, "residual": residual}.get(written, total).dtype
+    return ACTIVATIONS[activation].value(total.to(dtype), slope)
 
 
 def conv2d_same(
@@ -71,7 +79,7 @@ def conv2d_same(
     """A convolution that pads as TensorFlow does, at any stride."""
     strides, _padding, dilations, _extra = window_of((), stride, 0, dilation)
     window, batch = (strides, None, dilations, None), input.reshape(-1, *input.shape[-3:])
-    result = convolve(batch, weight, (None, bias), None, window, groups, ("none", 0.0), None)
+    result = convolve(batch, weight, (None, bias), None, window, groups, Ending(), None)
     return result if input.dim() == 4 else result.squeeze(0)
 
 

@@ -18,7 +18,7 @@ class Listener(Protocol):
 
 
 class Symbol:
-    """Arithmetic on it is recorded. Any other use works too, and is told to the listener."""
+    """Arithmetic on it is recorded. Any other use is told to the listener, or raises."""
 
     def __init__(self, listener: Listener, node: fx.Node, value: Any) -> None:
         self.listener, self.node, self.example = listener, node, value
@@ -80,5 +80,6 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg"):
     setattr(Symbol, f"__{_name}__", _recorded(getattr(operator, _name)))
 for _function in (math.ceil, math.floor):
     setattr(Symbol, f"__{_function.__name__}__", _recorded(_function))
-for _plain in (bool, int, float, operator.index, hash, str, repr, format, round, abs):
+# There is no `__index__`, which the argument parser would call. So `range(size)` raises.
+for _plain in (bool, int, float, hash, str, repr, format, round, abs):
     setattr(Symbol, f"__{_plain.__name__}__", _leaking(_plain))

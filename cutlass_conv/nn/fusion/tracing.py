@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from cutlass_conv.nn.classes import revert_class
-from cutlass_conv.nn.fusion.runtime import conv2d_same
 from cutlass_conv.nn.fusion.copying import has_hooks, inference_copy
 from cutlass_conv.nn.fusion.program import signature_of
 from cutlass_conv.nn.fusion.recording import Recorder
 from cutlass_conv.nn.fusion.report import Reason
+from cutlass_conv.nn.fusion.runtime import conv2d_same
 from cutlass_conv.nn.fusion.symbols import examples
 
 # Being recorded would turn their fast paths off.
@@ -64,14 +65,33 @@ def partition(model: nn.Module, inputs: tuple) -> Partition:
     }
     while True:
         before = len(kept)
-        run = _Run(model, kept)
+        run = _Run(model, kept, symbolic=True)
         try:
             run.call(inputs)
+            if len(kept) == before and run.has_symbols:
+                _cross_check(run, _Run(model, kept, symbolic=False), inputs)
         except Exception:
             if len(kept) == before:  # the model fails on its own
                 raise
         if len(kept) == before:
             return run.found
+
+
+def _cross_check(run: _Run, plain: _Run, inputs: tuple) -> None:
+    """A symbol cannot pass a test such as `type(size) is int`. That shows as a different call."""
+    plain.call(inputs)
+    for calls in zip_longest(run.log, plain.log):
+        if calls[0] != calls[1]:
+            # The branch was taken in a module that made one of the calls, or in one round it.
+            for name, _ in filter(None, calls):
+                for outer in _lineage(name):
+                    run.blame(outer, Reason.SIZES)
+            return
+
+
+def _lineage(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 def path_of(*names: str) -> str:
@@ -80,8 +100,10 @@ def path_of(*names: str) -> str:
 
 
 class _Run:
-    def __init__(self, original: nn.Module, kept: dict[str, Reason]) -> None:
+    def __init__(self, original: nn.Module, kept: dict[str, Reason], symbolic: bool) -> None:
         self.found = Partition(kept=kept)
+        self.log: list[tuple[str, str]] = []
+        self._symbolic = symbolic
         self._original, self._model = original, inference_copy(original)
         self._modules = dict(self._model.named_modules())
         self._recorder: Recorder | None = None
@@ -100,8 +122,13 @@ class _Run:
                 vars(module)["_call_impl"] = partial(self._kept, path_of(name), module._call_impl)
             vars(module)["forward"] = partial(self._forward, name, module.forward)
 
+    @property
+    def has_symbols(self) -> bool:
+        nodes = (node for region in self.found.regions for node in region.graph.nodes)
+        return any(node.op != "output" and "example_value" not in node.meta for node in nodes)
+
     def call(self, inputs: tuple) -> None:
-        before = {name: _attributes(module) for name, module in self._modules.items()}
+        before = {name: (_attributes(m), _versions(m)) for name, m in self._modules.items()}
         gpus = sorted({p.get_device() for p in self._model.parameters() if p.is_cuda})
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(gpus))
@@ -111,15 +138,17 @@ class _Run:
             self._model(*pytree.tree_map_only(Tensor, lambda t: t.detach().clone(), inputs))
         originals = dict(self._original.named_modules())
         for name, module in self._modules.items():
-            old, new = before[name], _attributes(module)
+            (old, versions), new = before[name], _attributes(module)
             is_same = len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
-            if not (is_same and _holds_the_same(originals[name], module)):
+            if not (
+                is_same
+                and versions == _versions(module)
+                and _holds_the_same(originals[name], module)
+            ):
                 # The modules round it may read what it changed.
-                parts = name.split(".")
-                for depth in range(len(parts) + 1):
-                    self.found.kept[".".join(parts[:depth])] = Reason.STATE
+                self.found.kept |= dict.fromkeys(_lineage(name), Reason.STATE)
 
-    def _blame(self, name: str, reason: Reason) -> None:
+    def blame(self, name: str, reason: Reason) -> None:
         earlier = self.found.kept.setdefault(name, reason)
         if earlier.can_be_replayed and not reason.can_be_replayed:
             self.found.kept[name] = reason
@@ -156,20 +185,20 @@ class _Run:
             if len(self.found.kept) == count:
                 for other, like in self._modules.items():
                     if type(like) is type(module):
-                        self._blame(other, Reason.SIZES)
+                        self.blame(other, Reason.SIZES)
             raise
         finally:
             if _dice() != dice and len(self.found.kept) == count:
-                self._blame(name, Reason.VALUES)
+                self.blame(name, Reason.VALUES)
             recorder.running.pop()
 
     def _record(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         signature, _ = signature_of(args, kwargs)
         if signature is None or torch.is_grad_enabled():
-            self._blame(name, Reason.OBJECTS if signature is None else Reason.MODES)
+            self.blame(name, Reason.OBJECTS if signature is None else Reason.MODES)
             return forward(*args, **kwargs)
         outer = self._recorder, self._inlined
-        recorder = Recorder(self._stored, self._blame)
+        recorder = Recorder(self._stored, self.blame, self.log, self._symbolic)
         self._recorder, self._inlined = recorder, set()
         try:
             result, structure = self._recorded_call(name, forward, (args, kwargs))
@@ -215,9 +244,15 @@ def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         yield from ((key, value) for key, value in table.items() if isinstance(value, Tensor))
 
 
+def _versions(module: nn.Module) -> list[int]:
+    return [tensor._version for _, tensor in _own_tensors(module)]
+
+
 def _attributes(module: nn.Module) -> list[object]:
     """Its attributes, and what the containers and plain objects among them hold."""
     found: list[object] = []
+    if isinstance(module, torch.jit.ScriptModule):  # all that it has here are caches
+        return found
 
     def visit(value: object, depth: int) -> None:
         found.append(value)
@@ -237,6 +272,8 @@ def _holds_the_same(original: nn.Module, duplicate: nn.Module) -> bool:
     """By value, since a change through `.data` leaves no other mark."""
     old = dict(_own_tensors(original))
     return all(
-        new.is_meta or new.layout is not torch.strided or (key in old and torch.equal(old[key], new))
+        new.is_meta
+        or new.layout is not torch.strided
+        or (key in old and torch.equal(old[key], new))
         for key, new in _own_tensors(duplicate)
     )

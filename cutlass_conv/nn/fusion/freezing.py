@@ -1,0 +1,108 @@
+"""Rewriting for `fuse`: what follows from the model's own tensors alone is worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from operator import attrgetter
+from typing import Any
+
+from torch import fx, nn
+
+from cutlass_conv.nn.fusion import calls, runtime
+from cutlass_conv.nn.fusion.chains import Chain, leftovers
+from cutlass_conv.nn.fusion.effects import OUTSIDE
+from cutlass_conv.nn.fusion.layer import FusedLayer
+from cutlass_conv.nn.fusion.report import Fusion, Leftover
+from cutlass_conv.nn.fusion.rewriting import Rewriter
+
+_COMPUTED = "its weight or its batch norm is not constant, so it is folded on each call"
+_REGROUPED = "its groups do not divide into tiles, so its weight is regrouped on each call"
+
+
+class Freezer(Rewriter):
+    """Adds its layers to `owner.layers`. The modules in `changing` hold no constants."""
+
+    def __init__(self, graph: fx.Graph, owner: Any, changing: Collection[str]) -> None:
+        super().__init__(graph)
+        self._owner = owner
+        self._layers: dict[str, str] = {}
+        self._unpacked: list[Leftover] = []
+        self._constants: set[fx.Node] = set()
+        written = frozenset().union(*self.effects.writes.values()) - OUTSIDE
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                holder = str(node.target).rpartition(".")[0]
+                is_constant = calls.example(node) is not None and holder not in changing
+            else:
+                is_pure = calls.is_known(node) and node not in self.effects.writes
+                is_constant = (
+                    is_pure
+                    and not (node.meta.get("random") or self.effects.memory[node] & written)
+                    and self._constants.issuperset(node.all_input_nodes)
+                )
+            if is_constant:
+                self._constants.add(node)
+
+    def freeze(self) -> tuple[list[Fusion], list[Leftover]]:
+        chains = self.find()
+        fused = [Fusion(chain.nodes[0].meta["module"], chain.steps) for chain in chains]
+        left = [
+            Leftover(node.meta["module"], what, why)
+            for node, what, why in leftovers(self.effects, chains)
+            if node not in self._constants
+        ]
+        self.replace(chains)
+        for node in reversed(self.graph.nodes):
+            if node in self._constants and not node.users and calls.name_of(node) != "_assert":
+                self.graph.erase_node(node)
+        return fused, left + self._unpacked
+
+    def is_fixed(self, node: fx.Node) -> bool:
+        return node in self._constants
+
+    def format_of(self, node: fx.Node) -> fx.Node | bool:
+        if node in self._constants:
+            return super().format_of(node)
+        # Asked where the value is made, so that the question does not keep it alive.
+        with self.graph.inserting_after(node):
+            return self.graph.call_function(runtime.is_nhwc, (node,))
+
+    def replacement(self, chain: Chain, channels_last: fx.Node | bool) -> fx.Node:
+        input, weight, bias, window, groups = chain.conv
+        name = chain.nodes[0].meta["module"]
+        operands: list[fx.Node] = []
+        fx.node.map_arg((weight, bias, chain.affine), operands.append)
+        if not self._constants.issuperset(operands):
+            self._unpacked.append(Leftover(name, "weight", _COMPUTED))
+            return super().replacement(chain, channels_last)
+        key = repr((weight, bias, chain.affine, window, groups, chain.ending))
+        if key not in self._layers:
+            values = self._value((weight, bias, chain.affine))
+            layer = FusedLayer(values[0], runtime.fold(*values), window, groups, chain.ending)
+            self._layers[key] = _add(self._owner.layers, name, layer)
+            if not layer.packing.is_final:
+                self._unpacked.append(Leftover(name, "weight", _REGROUPED))
+        args = input, chain.residual, channels_last
+        return self.graph.create_node("call_module", f"layers.{self._layers[key]}", args)
+
+    def _value(self, nodes: Any) -> Any:
+        return fx.node.map_arg(nodes, self._evaluate)
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        target: Any = node.target
+        if node.op == "get_attr":
+            return attrgetter(target)(self._owner)
+        args, kwargs = self._value((node.args, node.kwargs))
+        if node.op == "call_method":
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        return target(*args, **kwargs)
+
+
+def _add(layers: nn.Module, name: str, layer: FusedLayer) -> str:
+    first = key = name.replace(".", "_") or "conv"
+    count = 1
+    while hasattr(layers, key):
+        count += 1
+        key = f"{first}_call{count}"
+    layers.add_module(key, layer)
+    return key

@@ -1,0 +1,108 @@
+"""Replaying a function's launches from a CUDA graph, one for each kind of call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from cutlass_conv.nn.fusion.program import signature_of
+from cutlass_conv.ops.context import state
+from cutlass_conv.ops.operator import uses_tf32
+
+_MAX_GRAPHS = 8  # each holds the memory of a whole call; the one unused for longest goes first
+
+
+def stream_for(tensors: Sequence[Tensor]) -> torch.cuda.Stream | None:
+    """The stream that a replay would go to, or None if there can be none."""
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) != 1 or not tensors[0].is_cuda or torch.cuda.is_current_stream_capturing():
+        return None
+    return torch.cuda.current_stream(tensors[0].device)
+
+
+def capture(run: Callable[[], Any], stream: torch.cuda.Stream) -> tuple[Callable[[], None], Any]:
+    """What replays `run`, and the result that each replay overwrites."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(stream.device)
+    with torch.cuda.device(stream.device):
+        side.wait_stream(stream)
+        with torch.cuda.stream(side):
+            run()  # plans, compiles and loads, and lets PyTorch's libraries set themselves up
+        stream.wait_stream(side)
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            result = run()
+    return graph.replay, result
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    written: list[int]  # the inputs that the function changes in place
+    result: Any
+
+
+class Replayer:
+    """Results are copied out, so that the next call does not overwrite them."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[tuple, _Graph] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        """A graph holds addresses, which a copy of the module does not share."""
+        return Replayer, ()
+
+    def __call__(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        signature, tensors = signature_of(args, kwargs)
+        stream = None if signature is None or _is_watched() else stream_for(tensors)
+        if stream is None or len({t.untyped_storage().data_ptr() for t in tensors}) < len(tensors):
+            return function(*args, **kwargs)
+        cast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        key = (
+            signature,
+            stream,
+            cast,
+            uses_tf32(),
+            *((t.shape, t.stride(), t.dtype) for t in tensors),
+        )
+        with self._lock:
+            graph = self._graphs.pop(key, None) or _record(function, (args, kwargs), stream)
+            self._graphs[key] = graph
+            if len(self._graphs) > _MAX_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            for static, given in zip(graph.inputs, tensors, strict=True):
+                static.copy_(given)
+            graph.replay()
+            for index in graph.written:
+                tensors[index].copy_(graph.inputs[index])
+            return pytree.tree_map_only(Tensor, Tensor.clone, graph.result)
+
+
+def _is_watched() -> bool:
+    """`trace`, `explain`, `warmup` and the compiler have to see the calls, which a replay skips."""
+    if torch.compiler.is_compiling():
+        return True
+    return (
+        bool(state.traces) or state.options is not None or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def _record(function: Callable[..., Any], call: tuple, stream: torch.cuda.Stream) -> _Graph:
+    # Inference tensors could not be refilled by a later call from outside inference mode, and
+    # weights in autocast's cache would be freed under the graph.
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, call)
+            inputs = signature_of(args, kwargs)[1]
+            versions = [tensor._version for tensor in inputs]
+            replay, result = capture(lambda: function(*args, **kwargs), stream)
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+    written = [i for i, tensor in enumerate(inputs) if tensor._version != versions[i]]
+    return _Graph(replay, inputs, written, result)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from torch import nn
+
+import cutlass_conv as cc
+from cutlass_conv.nn.fusion import fuse
+from tests.fusion.support import assert_same, images
+
+# Input channels, output channels and groups.
+SHAPES = [(1, 8, 1), (3, 32, 1), (6, 8, 1), (20, 12, 1), (24, 24, 24), (12, 24, 12), (128, 128, 32)]
+SHAPES += [(56, 56, 7), (26, 26, 2), (168, 168, 2), (12, 18, 6), (96, 192, 2), (4, 4, 2)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("c", "k", "groups"), SHAPES)
+def test_no_call_copies_a_weight(c, k, groups, dtype):
+    model, x = nn.Conv2d(c, k, 3, groups=groups).to(dtype), images(2, c, 6, 5).to(dtype)
+    fused = fuse(model, x)
+    assert_same(fused, model, x, tolerance=4 * max(torch.finfo(dtype).eps, 1e-6))
+    assert not fused.report.unfused
+    for arch in ("sm_80", "sm_90"):
+        plan = cc.explain(fused, x, arch=arch)
+        assert plan.launches
+        assert "weight" not in [made.operand for made in plan.copies]
+
+
+def test_groups_that_cannot_be_packed_are_reported():
+    model, x = nn.Conv2d(152, 152, 3, groups=19), images(1, 152, 4, 4)
+    fused = fuse(model, x)
+    assert_same(fused, model, x)
+    assert "regrouped on each call" in str(fused.report)
+    assert "weight" in [made.operand for made in cc.explain(fused, x).copies]
+
+
+@pytest.mark.parametrize(("c", "k", "groups"), [(3, 32, 1), (20, 12, 1), (64, 64, 16), (26, 26, 2)])
+def test_packed_weights_are_exact_on_kernels(c, k, groups, device):
+    model = nn.Conv2d(c, k, (3, 2), groups=groups)
+    for parameter in model.parameters():
+        parameter.data.random_(-2, 3)
+    x = torch.randint(-2, 3, (2, c, 6, 5)).float()
+    expected = model(x).half()
+    x = x.to(device, torch.float16)
+    assert torch.equal(fuse(model.to(device, torch.float16), x)(x).cpu(), expected)
