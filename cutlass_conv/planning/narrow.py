@@ -189,7 +189,7 @@ class _NarrowRoute(implicit_gemm.GemmRoute):
 
     output: _NarrowOutput
 
-    def _launch(self, *args: Any) -> None:  # type: ignore[override]
+    def _launch(self, *args: Any) -> None:
         *start, output, touched = args
         extended: tuple = (*start, (output, self.output), touched)
         super()._launch(*extended)

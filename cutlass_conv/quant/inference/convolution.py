@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -29,6 +30,9 @@ from cutlass_conv.planning.request import Epilogue, Request, Task
 from cutlass_conv.planning.views import ALIGNMENT, View
 from cutlass_conv.problem import Pass
 from cutlass_conv.quant.inference.encoding import STORED_AS, convolve_in_torch
+
+# Assumed: what a tensor core may lose as it adds one step's fp8 products in its short adders.
+_FP8_SUM_ERROR = 2**-10
 
 
 class NarrowConvolution(Operator):
@@ -98,6 +102,15 @@ class NarrowConvolution(Operator):
     def fall_back(self, *args: Any) -> Sequence[Tensor]:
         input, codes, input_scale, weight_scale, bias = args[:5]
         return [convolve_in_torch(input, codes, input_scale, weight_scale, bias, _geometry(args))]
+
+    def judge(self, found: Tensor, *args: Any) -> tuple[float, float]:
+        """The worst error of `found`, as a share of the largest right value, and its limit."""
+        wanted = self.fall_back(*args)[0].double()
+        is_right = (found == wanted) | (found.isnan() & wanted.isnan())
+        errors = (found - wanted).abs() / wanted.nan_to_num(0, 0, 0).abs().max()
+        error = errors.nan_to_num(math.inf, math.inf).masked_fill(is_right, 0).max().item()
+        is_exact = args[1].dtype is torch.int8
+        return error, 0.0 if is_exact else torch.finfo(found.dtype).eps + _FP8_SUM_ERROR
 
 
 def _geometry(args: tuple) -> Geometry:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from cutlass_conv.ops.functional import conv2d
 from cutlass_conv.ops.geometry import is_channels_last
+from cutlass_conv.ops.routing import autocast
 from cutlass_conv.problem import named_padding
 from cutlass_conv.quant.inference.convolution import narrow_convolution
 from cutlass_conv.quant.inference.encoding import STORED_AS, encoding_of, pack, unpack
@@ -78,6 +79,8 @@ class NarrowConv2d(nn.Module):
             raise RuntimeError(
                 f"expected 3D (unbatched) or 4D (batched) input, but got {list(input.shape)}"
             )
+        if torch._C._is_any_autocast_enabled():
+            (input,) = autocast(input)
         left, right, top, bottom = self._border
         if self.padding_mode != "zeros":
             input = F.pad(input, self._border, mode=self.padding_mode)

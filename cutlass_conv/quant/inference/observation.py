@@ -69,7 +69,8 @@ def _placed(model: nn.Module, arguments: Any) -> Any:
     """On the model's device, and in its floating-point type, where it has just one of each."""
     devices = {t.device for t in chain(model.parameters(), model.buffers())}
     dtypes = {t.dtype for t in model.parameters() if t.is_floating_point()}
-    device, dtype = (found.pop() if len(found) == 1 else None for found in (devices, dtypes))
+    device = devices.pop() if len(devices) == 1 else None
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
 
     def place(tensor: Tensor) -> Tensor:
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)

@@ -8,6 +8,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 import cutlass_conv as cc
+from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.quant.inference import NarrowConv2d, calibrate
 from cutlass_conv.quant.inference.convolution import NARROW
 from tests.quant.inference.oracle import FP8, INT8, expected, operands
@@ -147,6 +148,19 @@ def test_the_operator_passes_opcheck():
     layer, x = NarrowConv2d(nn.Conv2d(8, 4, 3), 3.0), torch.randn(2, 8, 5, 6)
     tensors = x, layer.codes, layer.input_scale, layer.weight_scale, layer.bias
     torch.library.opcheck(NARROW, (*tensors, [1, 2], [1, 0], [1, 1], [0, 0], 1, 8, True, ""))
+
+
+@BOTH
+@pytest.mark.parametrize("fault", [1.05, torch.nan, torch.inf])
+def test_the_judge_tells_a_wrong_result_from_a_right_one(dtype, fault):
+    layer, x = NarrowConv2d(nn.Conv2d(8, 4, 1), 3.0, dtype), torch.randn(2, 8, 5, 6)
+    x[0, 0, 0, 0] = torch.nan
+    tensors = x, layer.codes, layer.input_scale, layer.weight_scale, layer.bias
+    args, y = (*tensors, [1, 1], [0, 0], [1, 1], [0, 0], 1, 8, False, ""), layer(x)
+    assert OPERATORS[NARROW].judge(y, *args)[0] == 0
+    y[1, 2] *= fault
+    error, limit = OPERATORS[NARROW].judge(y, *args)
+    assert error > limit
 
 
 def test_it_compiles_to_one_graph_for_any_size(device):
