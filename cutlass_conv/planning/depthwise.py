@@ -15,7 +15,7 @@ from cutlass_conv.planning.arguments import (
     written_tensor,
 )
 from cutlass_conv.planning.cost import Work, peak_macs, sm_fill, touched_bytes
-from cutlass_conv.planning.depthwise_search import WARP, Choice, best_tiling
+from cutlass_conv.planning.depthwise_search import WARP, Choice, best_tiling, channels_of
 from cutlass_conv.planning.movement import add_sum
 from cutlass_conv.planning.plan import Draft
 from cutlass_conv.planning.request import Task
@@ -70,12 +70,15 @@ class DepthwiseRoute:
         k, r, s, _ = task.w.strides
         last = (problem.rows.taps - 1) * r + (problem.columns.taps - 1) * s
         walk = (0, k, r, s) if is_fprop else (last, k, -r, -s)
+        channels = channels_of(self.kernel, problem)
+        multiplier = divisor(problem.k_per_group // channels.fold)
         arguments = (
-            (divisor(choice.slabs), tiling.rows.words(), tiling.columns.words()),
-            (tiling.strips, choice.chunks, divisor(problem.k_per_group), tiling.members),
+            (divisor(channels.slabs), channels.step, tiling.rows.words(), tiling.columns.words()),
+            (tiling.strips, choice.chunks, multiplier, tiling.members),
             tiling.source.words(read_tensor(source), source.shape[3]),
             (task.w.read(), *walk, problem.k, divisor(tiling.taps), tiling.source.end),
-            (written_tensor(task.output), problem.k if is_fprop else problem.c),
+            written_tensor(task.output),
+            (problem.k if is_fprop else problem.c, divisor(channels.fold)),
             (tiling.rows.lines.target, tiling.columns.lines.target),
             epilogue_arguments(task.epilogue, problem.dtype),
         )
@@ -118,7 +121,7 @@ class DepthwiseRoute:
         positions = (
             rows.count * rows.length * columns.count * round_up(columns.length, STRIP_COLUMNS)
         )
-        members = problem.k_per_group if task.kind is Pass.DGRAD else 1
+        members = channels_of(self.kernel, problem).dealt
         macs = positions * problem.taps * choice.slabs * self.kernel.slab * members
         rate = _ARITHMETIC_SHARE * peak_macs(problem.dtype, draft.info, tensor_cores=False)
         work = Work(touched_bytes(task), macs, sm_fill(choice.blocks, draft.info), rate)

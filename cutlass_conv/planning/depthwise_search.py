@@ -4,6 +4,7 @@ moves. The model ranks tilings. Its times are never results."""
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
@@ -25,8 +26,8 @@ from cutlass_conv.problem import Pass, Problem, ceil_div
 
 WARP = 32
 # A small problem would rather have many small tiles, but their halos and partial sums may not take
-# a common filter's traffic beyond this multiple of the least possible.
-_MOST_TRAFFIC, _COMMON_TAPS = 1.8, 49
+# a common filter's traffic beyond the first multiple of the least possible that can be met.
+_MOST_TRAFFIC, _COMMON_TAPS = (1.8, 1.95, 3), 49
 _MOST_STRIPS = 64  # in a tile
 _WAIT = 2  # assumed: the time that a lone block stalls, for each unit that it issues
 _RESERVED_SHARED = KIB  # by the driver, for each block
@@ -34,7 +35,7 @@ _RESERVED_SHARED = KIB  # by the driver, for each block
 # Instructions that a thread issues, rounded from the f16 kernels' machine code for sm_80.
 _CHART = 180  # to find a window
 _LOAD = 25  # for each 16 bytes of a window
-_DEAL = 150  # the same, in a dgrad with a multiplier
+_DEAL = 150  # the same, where the members of a group are dealt out
 _WEIGHT = 160  # for each 16 bytes of a filter
 _PATCH = 60  # to find a patch of the filter
 _STRIP = 320  # to find a strip of outputs and write it
@@ -56,21 +57,39 @@ class Choice(NamedTuple):
         return self.slabs * (self.chunks * self.shares if is_wgrad else self.tiling.tiles)
 
 
+class Channels(NamedTuple):
+    """How blocks share out the channels. Only a dgrad has to add up the members of a group."""
+
+    slabs: int
+    step: int  # from one slab's first channel to the next's
+    fold: int = 1  # a slab holds whole groups of dY, whose sums are added as they are written
+    dealt: int = 1  # or it holds channels of dX, and each member has a copy of the window
+
+
+def channels_of(kernel: DepthwiseSpec, problem: Problem) -> Channels:
+    multiplier = problem.k_per_group if kernel.kind is Pass.DGRAD else 1
+    outputs = problem.dtype.vector * multiplier  # that make 16 bytes of dX
+    if outputs > kernel.slab:
+        return Channels(ceil_div(problem.c, kernel.slab), kernel.slab, dealt=multiplier)
+    step = kernel.slab // outputs * outputs
+    return Channels(ceil_div(problem.k, step), step, fold=multiplier)
+
+
 @lru_cache(maxsize=1024)
 def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Choice:
     """There always is one: a single strip and a patch of the filter fit in shared memory."""
-    most_bytes = _MOST_TRAFFIC * problem.fewest_bytes if problem.taps <= _COMMON_TAPS else math.inf
+    limits = [n * problem.fewest_bytes for n in _MOST_TRAFFIC if problem.taps <= _COMMON_TAPS]
     issue_rate = peak_macs(kernel.dtype, info, tensor_cores=False) / info.sm_count
     # L2 serves the halos, at about twice the rate of memory.
     byte_rate = 2 * info.arch.bandwidth_tbs * 1e12
 
-    def rank(choice: Choice) -> tuple[bool, float]:
+    def rank(choice: Choice) -> tuple[int, float]:
         each = ceil_div(choice.blocks, info.sm_count)
         seconds = each * choice.instructions * kernel.threads / issue_rate
         seconds += choice.traffic / byte_rate
         # A block waits for its loads, and only the other blocks of its wave can fill that time.
         waves = ceil_div(each, _resident(choice.tiling, info))
-        return choice.traffic > most_bytes, seconds * (1 + _WAIT * waves / each)
+        return bisect_left(limits, choice.traffic), seconds * (1 + _WAIT * waves / each)
 
     tilings = _tilings(kernel, problem)
     if kernel.kind is Pass.WGRAD:
@@ -86,9 +105,7 @@ def _resident(tiling: Tiling, info: DeviceInfo) -> int:
 def _tilings(kernel: DepthwiseSpec, problem: Problem) -> Iterator[Tiling]:
     rows = lines_of(problem.rows, problem.n, kernel.kind)
     columns = lines_of(problem.columns, 1, kernel.kind)
-    members = [1]
-    if kernel.kind is Pass.DGRAD:
-        members = sorted({min(problem.k_per_group, count) for count in (1, 2, 4, 8)})
+    members = sorted({min(channels_of(kernel, problem).dealt, count) for count in (1, 2, 4, 8)})
     downs = [_sides(rows, c, STRIP_ROWS) for c in _chunks(kernel, rows, PATCH_ROWS)]
     acrosses = [_sides(columns, c, STRIP_COLUMNS) for c in _chunks(kernel, columns, PATCH_COLUMNS)]
     for down, across, held in product(downs, acrosses, members):
@@ -138,14 +155,23 @@ def _turns(tiling: Tiling, pixels: int) -> int:
 
 
 def _source_bytes(tiling: Tiling, problem: Problem) -> int:
-    """With a multiplier, each output channel has its own copy of an input in the window."""
-    return tiling.rows.reads * tiling.columns.reads * problem.k * problem.dtype.size
+    """With a multiplier, several slabs or chunks may need a part of the same 16 bytes."""
+    multiplier, run, slab = problem.k_per_group, problem.dtype.vector, tiling.kernel.slab
+    if tiling.kernel.kind is Pass.DGRAD:
+        dealt = channels_of(tiling.kernel, problem).dealt
+        share = min(1, (tiling.members + run - 1) / dealt)
+        channels = problem.k * share * ceil_div(dealt, tiling.members)
+    else:
+        outputs = run * multiplier  # of one run of inputs
+        slabs = 1 + (outputs - math.gcd(outputs, slab)) / slab
+        channels = problem.c * slabs
+    return int(tiling.rows.reads * tiling.columns.reads * channels * problem.dtype.size)
 
 
 def _stencil_choice(tiling: Tiling, problem: Problem) -> Choice:
     kernel, rows, columns = tiling.kernel, tiling.rows, tiling.columns
     is_dgrad = kernel.kind is Pass.DGRAD
-    members = problem.k_per_group if is_dgrad else 1
+    slabs, _, _, members = channels_of(kernel, problem)
     chunks = tiling.chunks * ceil_div(members, tiling.members)
     rounds = ceil_div(tiling.strips, kernel.teams)
     strips = rounds * (rows.lines.phases * columns.lines.phases if is_dgrad else 1)
@@ -158,11 +184,10 @@ def _stencil_choice(tiling: Tiling, problem: Problem) -> Choice:
     products = members * tiling.chunks * tiling.patches * _patch_instructions(tiling, down, across)
     instructions = repeats * chunks * load + rounds * products + strips * _STRIP
 
-    channels = problem.c if is_dgrad else problem.k
-    written = channels * (problem.input_pixels if is_dgrad else problem.output_pixels)
+    written = problem.c * problem.input_pixels if is_dgrad else problem.k * problem.output_pixels
     weights = tiling.tiles * problem.k * problem.taps * repeats
     traffic = _source_bytes(tiling, problem) * repeats + (written + weights) * problem.dtype.size
-    return Choice(tiling, ceil_div(channels, kernel.slab), chunks, instructions, traffic)
+    return Choice(tiling, slabs, chunks, instructions, traffic)
 
 
 def _wgrad_choices(tiling: Tiling, problem: Problem, info: DeviceInfo) -> Iterator[Choice]:
@@ -176,10 +201,10 @@ def _wgrad_choices(tiling: Tiling, problem: Problem, info: DeviceInfo) -> Iterat
     filters = problem.k * problem.taps
     traffic = _source_bytes(tiling, problem) + gradients + filters * problem.dtype.size
     partials = 2 * filters * problem.dtype.accumulator.size  # written, and read back
-    slabs = ceil_div(problem.k, kernel.slab)
+    slabs = channels_of(kernel, problem).slabs
     # A wave or two of blocks, or fewer if their partial sums would outweigh the tensors.
     wave = _resident(tiling, info) * info.sm_count // (slabs * tiling.chunks)
-    affordable = int(_MOST_TRAFFIC * problem.fewest_bytes - traffic) // partials
+    affordable = int(_MOST_TRAFFIC[0] * problem.fewest_bytes - traffic) // partials
     for most in sorted({max(1, n) for n in (wave, 2 * wave + 1, min(wave, affordable))}):
         each = ceil_div(tiling.tiles, most)
         shares = ceil_div(tiling.tiles, each)

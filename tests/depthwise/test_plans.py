@@ -49,10 +49,13 @@ def _plan(case, kind, info=A100, options=None):
 
 @pytest.mark.parametrize("kind", Pass)
 @pytest.mark.parametrize(("taps", "stride"), list(product((3, 7), (1, 2))))
-@pytest.mark.parametrize(("n", "c", "dtype"), [(1, 32, DType.F16), (2, 24, DType.F32)])
-def test_traffic_is_at_most_twice_the_fewest_bytes(n, c, dtype, taps, stride, kind):
+@pytest.mark.parametrize(
+    ("n", "c", "multiplier", "dtype"),
+    [(1, 32, 1, DType.F16), (2, 24, 1, DType.F32), (1, 16, 2, DType.F16), (1, 16, 4, DType.F16)],
+)
+def test_traffic_is_at_most_twice_the_fewest_bytes(n, c, multiplier, dtype, taps, stride, kind):
     """One image on a whole GPU is the hard case: it asks for small tiles and many shares."""
-    case = layer((n, c, 56, 56), taps, stride, dtype=dtype, bias=False)
+    case = layer((n, c, 56, 56), taps, stride, multiplier=multiplier, dtype=dtype, bias=False)
     with cc.simulate("sm_80") as simulator:
         before = replace(simulator.counters)
         _, ran = run_case(case, "cpu", [PASSES[list(Pass).index(kind)]])

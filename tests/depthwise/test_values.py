@@ -37,6 +37,9 @@ LAYERS = {
     "more padding than filter": layer((1, 8, 4, 5), 2, 1, 5),
     "ragged channels": layer((2, 5, 6, 9), 3),
     "multiplier 3": layer((2, 37, 6, 9), 3, multiplier=3),
+    "multiplier 4 transposed": replace(
+        layer((1, 12, 6, 9), 3, 2, multiplier=4), input=(1, 48, 6, 9), transposed=True
+    ),
     "multiplier 41": layer((1, 3, 5, 8), (2, 3), multiplier=41),
     "transposed": layer((2, 16, 7, 9), 4, 2, 1, transposed=True, output_padding=(1, 0)),
 }
@@ -78,7 +81,7 @@ def cases(draw):
     case = layer(
         (n, c, *size),
         *geometry,
-        multiplier=draw(st.sampled_from([1, 1, 1, 2, 3, 5])),
+        multiplier=draw(st.sampled_from([1, 1, 1, 2, 3, 4, 5])),
         dtype=draw(st.sampled_from([DType.F16, DType.F16, DType.BF16, DType.F32, DType.F64])),
         layouts=tuple(draw(st.sampled_from(LAYOUTS)) for _ in range(3)),
         bias=draw(st.booleans()),

@@ -28,11 +28,12 @@ struct Stencil {
 
   struct Params {
     Divisor slabs;
+    Word slab_step;  // in channels
     Side rows, columns;
     Word strips;  // in a tile
     Word chunks;
-    Divisor multiplier;
-    Word members;  // of a group that a chunk holds, in dgrad
+    Divisor multiplier;  // 1 if the target folds it
+    Word members;        // of a group that a chunk holds, in dgrad
     Window<Element> source;
     Filter filter;
     Target target;
@@ -89,15 +90,16 @@ struct Stencil {
     }
     p.source.chart(p.rows, row, part.rows, p.columns, column, part.columns);
     __syncthreads();
-    const int own = channel + p.source.own_channel();
-    if (kIsDgrad && p.multiplier.value > 1) {
-      p.source.deal(channel, p.multiplier, part.member, part.members);
+    if (!kIsDgrad) {
+      p.source.load_inputs(channel, p.multiplier);
+    } else if (p.multiplier.value == 1) {
+      p.source.load(channel, channel, channel + int(p.slab_step) - 1);
     } else {
-      p.source.load(p.multiplier.quotient(own));
+      p.source.deal(channel, p.multiplier, part.member, part.members);
     }
     load_filter(p, part, channel);
     await_loads();
-    if constexpr (!kIsDgrad) p.source.spread(own, p.multiplier);
+    if constexpr (!kIsDgrad) p.source.spread(channel, p.multiplier);
     __syncthreads();
     return part;
   }
@@ -161,9 +163,9 @@ struct Stencil {
   static CUTLASS_CONV_DEVICE void run(const Params& p) {
     const int lane = threadIdx.x % S::kLanes;
     int block = blockIdx.x;
-    const int channel = p.slabs.peel(block) * S::kChannels;
+    const int channel = p.slabs.peel(block) * (kIsDgrad ? int(p.slab_step) : S::kChannels);
     const Spot left = p.columns.tile(block, kStripColumns), top = p.rows.tile(block, kStripRows);
-    const StripWriter<Element, !kIsDgrad> writer(p.target, channel);
+    const StripWriter<Element, kIsDgrad> writer(p.target, channel);
     const int phases = int(p.rows.phases.value) * int(p.columns.phases.value);
     const int tap_pitch = int(p.columns.phases.value) * int(p.columns.depth.value) * kTapBytes;
 

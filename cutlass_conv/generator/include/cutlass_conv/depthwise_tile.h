@@ -219,11 +219,13 @@ struct Window {
   // The slab's channel that starts this thread's 16 bytes of each pixel.
   static CUTLASS_CONV_DEVICE int own_channel() { return threadIdx.x % kRunsInPixel * S::kRun; }
 
-  // Starts to copy the 16 bytes that hold `channel` to this thread's place in its pixels.
-  CUTLASS_CONV_DEVICE void load(int channel) const {
+  // Starts to copy the channels from `begin` to `last`, of the slab that starts at `slab_channel`.
+  CUTLASS_CONV_DEVICE void load(int slab_channel, int begin, int last) const {
+    const int channel = slab_channel + own_channel();
+    const bool is_needed = channel + S::kRun > begin && channel <= min(last, int(channels) - 1);
     constexpr int kBatch = 4, kStep = kThreads / kRunsInPixel;
     const char* base = static_cast<const char*>(tensor.data);
-    base += (channel & -S::kRun) * sizeof(Element);
+    base += channel * sizeof(Element);
 #pragma unroll 1
     for (int first = threadIdx.x / kRunsInPixel; first < pixels(); first += kBatch * kStep) {
       Word from[kBatch];
@@ -236,7 +238,7 @@ struct Window {
         to[b] = byte(row, column) + own_channel() * sizeof(Element);
       }
       auto exists = [&](int b) { return first + b * kStep < pixels(); };
-      auto is_read = [&](int b) { return from[b] >= 0 && channel < int(channels); };
+      auto is_read = [&](int b) { return from[b] >= 0 && is_needed; };
 #if __CUDA_ARCH__ >= 800
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
@@ -256,24 +258,32 @@ struct Window {
     }
   }
 
-  // With a channel multiplier, turns the input channels that this thread loaded into one for each
-  // of the output channels from `channel` on. An aligned run of outputs reads one run of inputs.
-  CUTLASS_CONV_DEVICE void spread(int channel, const Divisor& multiplier) const {
+  // The inputs of a slab of outputs all lie in one slab.
+  CUTLASS_CONV_DEVICE void load_inputs(int slab_channel, const Divisor& multiplier) const {
+    const int begin = multiplier.quotient(slab_channel);
+    load(begin & -S::kChannels, begin, multiplier.quotient(slab_channel + S::kChannels - 1));
+  }
+
+  // Gives each output channel of the slab its own copy of its input channel, once it has arrived.
+  CUTLASS_CONV_DEVICE void spread(int slab_channel, const Divisor& multiplier) const {
     if (multiplier.value == 1) return;
     // Or the compiler hoists the divisions out of this branch, and every strip pays for them.
-    asm volatile("" : "+r"(channel));
+    asm volatile("" : "+r"(slab_channel));
+    __syncwarp();
 #pragma unroll 1
-    for (int i = threadIdx.x / kRunsInPixel; i < pixels(); i += kThreads / kRunsInPixel) {
-      int row = i;
-      const int column = columns.count.peel(row);
-      Bits* run = &shared_at<Bits>(byte(row, column)) + own_channel();
-      Bits values[S::kRun];
+    for (int first = 0; first < pixels(); first += kThreads / kRunsInPixel) {
+      int row = first + threadIdx.x / kRunsInPixel;
+      const bool exists = row < pixels();
+      const int column = columns.count.peel(row), pixel = byte(row, column);
+      Vector<Bits, S::kRun> run;
 #pragma unroll
       for (int e = 0; e < S::kRun; ++e) {
-        values[e] = run[multiplier.quotient(channel + e) & (S::kRun - 1)];
+        const int input =
+            multiplier.quotient(slab_channel + own_channel() + e) & (S::kChannels - 1);
+        if (exists) run.at[e] = shared_at<Bits>(pixel + input * sizeof(Element));
       }
-#pragma unroll
-      for (int e = 0; e < S::kRun; ++e) run[e] = values[e];
+      __syncwarp();
+      if (exists) shared_at<decltype(run)>(pixel + own_channel() * sizeof(Element)) = run;
     }
   }
 

@@ -116,11 +116,10 @@ struct Wgrad {
     p.x.chart(p.rows, top, row_chunk, p.columns, left, column_chunk);
     p.dy.chart(p.rows, top, {}, p.columns, left, {});
     __syncthreads();
-    const int own = channel + p.x.own_channel();
-    p.x.load(p.multiplier.quotient(own));
-    p.dy.load(own);
+    p.x.load_inputs(channel, p.multiplier);
+    p.dy.load(channel, channel, channel + S::kChannels - 1);
     await_loads();
-    p.x.spread(own, p.multiplier);
+    p.x.spread(channel, p.multiplier);
     __syncthreads();
   }
 

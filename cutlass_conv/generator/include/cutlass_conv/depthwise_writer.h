@@ -10,12 +10,13 @@ namespace cutlass_conv::depthwise {
 struct Target {
   Tensor tensor;
   Word channels;  // less any padding
+  Divisor fold;   // in dgrad, so many adjacent sums make one channel
   Track rows, columns;
   Epilogue epilogue;
 };
 
-// Without `kIsFused` there is no residual and no activation.
-template <class Element, bool kIsFused>
+// dgrad has no residual and no activation.
+template <class Element, bool kIsDgrad>
 class StripWriter {
   using S = Slab<Element>;
   using Sum = typename S::Sum;
@@ -34,13 +35,22 @@ class StripWriter {
   static CUTLASS_CONV_DEVICE int lane() { return threadIdx.x % S::kLanes; }
   static CUTLASS_CONV_DEVICE int column(int pass) { return lane() / kRunsInPixel + pass * kStep; }
 
+  CUTLASS_CONV_DEVICE int fold() const { return kIsDgrad ? int(target_.fold.value) : 1; }
+  CUTLASS_CONV_DEVICE int folded(int sum) const {
+    return kIsDgrad ? target_.fold.quotient(sum) : sum;
+  }
+  CUTLASS_CONV_DEVICE bool has_run() const {
+    return (lane() % kRunsInPixel + 1) * fold() <= kRunsInPixel;
+  }
+
+  // Of the sums that fold into one channel, the first takes its value.
   CUTLASS_CONV_DEVICE Sums gather(const ChannelVector& vector, int first, Sum absent) const {
     Sums values;
 #pragma unroll
     for (int e = 0; e < S::kPack; ++e) {
-      const int channel = first + lane() * S::kPack + e;
-      values.at[e] =
-          channel < int(target_.channels) ? vector.load<Element>(channel, absent) : absent;
+      const int sum = first + lane() * S::kPack + e, channel = folded(sum);
+      const bool takes = channel * fold() == sum && channel < int(target_.channels);
+      values.at[e] = takes ? vector.load<Element>(channel, absent) : absent;
     }
     return values;
   }
@@ -50,7 +60,26 @@ class StripWriter {
     for (int j = 0; j < kStripColumns; ++j) S::add_product(to[j] = bias_, from[j], scale_);
   }
 
-  static CUTLASS_CONV_DEVICE void exchange(const Sums (&row)[kStripColumns], Sum* values) {
+  CUTLASS_CONV_DEVICE void read_folded(int stash, Sum* values) const {
+    const int first = has_run() ? Window<Element>::own_channel() * fold() : 0;
+#pragma unroll
+    for (int i = 0; i < kPasses * S::kRun; ++i) values[i] = 0;
+#pragma unroll 1
+    for (int member = 0; member < fold(); ++member) {
+      int sum = first + member;
+      asm volatile("" : "+r"(sum));  // keeps the addresses from being worked out for every layer
+#pragma unroll
+      for (int e = 0; e < S::kRun; ++e, sum += fold()) {
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const int pixel = stash + min(column(pass), kStripColumns - 1) * kStashBytes;
+          values[pass * S::kRun + e] += shared_at<Sum>(pixel + sum * sizeof(Sum));
+        }
+      }
+    }
+  }
+
+  CUTLASS_CONV_DEVICE void exchange(const Sums (&row)[kStripColumns], Sum* values) const {
     const int stash = threadIdx.x / S::kLanes * kStripColumns * kStashBytes;
     __syncwarp();
 #pragma unroll
@@ -58,6 +87,7 @@ class StripWriter {
       shared_at<Sums>(stash + j * kStashBytes + lane() * sizeof(Sums)) = row[j];
     }
     __syncwarp();
+    if (fold() > 1) return read_folded(stash, values);
 #pragma unroll
     for (int i = 0; i < kPasses * S::kRun; i += S::kWideRun) {
       const int j = min(column(i / S::kRun), kStripColumns - 1);
@@ -77,7 +107,7 @@ class StripWriter {
  public:
   CUTLASS_CONV_DEVICE StripWriter(const Target& target, int slab_channel)
       : target_(target),
-        channel_(slab_channel + Window<Element>::own_channel()),
+        channel_(folded(slab_channel) + Window<Element>::own_channel()),
         scale_(gather(target.epilogue.scale, slab_channel, 1)),
         bias_(gather(target.epilogue.bias, slab_channel, 0)) {}
 
@@ -94,7 +124,7 @@ class StripWriter {
     for (int pass = 0; pass < kPasses; ++pass) {
       has_column[pass] = column(pass) < kStripColumns && target_.columns.holds(w + pass * w_step);
     }
-    if (channel_ >= int(target_.channels)) height = 0;
+    if (!has_run() || channel_ >= int(target_.channels)) height = 0;
     Element* to = at(target_.tensor, n, h, w);
 
     // Unrolling the rows would repeat every activation's code.
@@ -105,7 +135,7 @@ class StripWriter {
       const bool has_row = row < height && target_.rows.holds(h);
       Sum values[kPasses * S::kRun];
       exchange(scaled, values);
-      if (kIsFused && (epilogue.residual.data || epilogue.activation != Activation::kNone)) {
+      if (!kIsDgrad && (epilogue.residual.data || epilogue.activation != Activation::kNone)) {
         if (epilogue.residual.data && has_row) {
 #pragma unroll
           for (int pass = 0; pass < kPasses; ++pass) {
