@@ -145,7 +145,7 @@ class CudaClock(Clock):
         self.synchronize()
         activities = [torch.profiler.ProfilerActivity.CUDA]
         with torch.profiler.profile(activities=activities, acc_events=True) as profile:
-            self._pad(64 + 2 * next(self._profiles))
+            self._pad(64 + next(self._profiles))
             for work in works:
                 _mark()
                 work()
@@ -190,7 +190,7 @@ class CudaClock(Clock):
     def _pad(self, markers: int) -> None:
         for _ in range(markers):
             _mark()
-            self.synchronize()
+        self.synchronize()
         time.sleep(0.01)
         _mark()
         self.synchronize()
@@ -199,7 +199,7 @@ class CudaClock(Clock):
 def rotation(operands: Operands, cache_bytes: int, result_bytes: int = 0) -> list[Operands]:
     """Copies of `operands`, so many that the cache has lost each before its next turn.
 
-    There are at most 2048, which is too few only where a call moves under 1/2048 of the cache.
+    There are at most 2048, so the operands of a call that moves only a few kB may stay cached.
     """
     moved = result_bytes + sum(tensor.numel() * tensor.itemsize for tensor in operands)
     copies = min(ceil_div(_CACHE_MULTIPLE * cache_bytes, max(moved, 1)), _MOST_COPIES - 1)
