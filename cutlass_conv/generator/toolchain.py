@@ -19,6 +19,7 @@ from cutlass_conv.errors import CompileError, ToolchainError
 from cutlass_conv.generator.arch import Arch
 
 OWN_HEADERS = Path(__file__).parent / "include"
+SWITCHED_OFF = "compiling is switched off by CUTLASS_CONV_COMPILE=0"
 _INSTALL_NVCC = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]>=13,<14', or set CUDA_HOME"
 # The first nvcc release for each architecture; CUTLASS needs 12.0 for the rest.
 _OLDEST_NVCC = {100: (12, 8), 120: (12, 8)}
@@ -94,6 +95,37 @@ def find_host_compiler() -> Compiler:
     if not (version := _version_text(path).partition("\n")[0]):
         raise ToolchainError(f"{path} does not answer as a compiler does: {_INSTALL_GXX}")
     return Compiler(path, version)
+
+
+def is_compiling_off() -> bool:
+    setting = os.environ.get("CUTLASS_CONV_COMPILE") or "1"
+    if setting not in ("0", "1"):
+        raise ToolchainError(f"CUTLASS_CONV_COMPILE must be 0 or 1, not {setting!r}")
+    return setting == "0"
+
+
+def why_no_compiling(arch: Arch | None = None) -> str | None:
+    """None if kernels for `arch` can be compiled, or with no `arch`, code for the host."""
+    if is_compiling_off():
+        return SWITCHED_OFF
+    try:
+        find_host_compiler()
+        if arch is not None:
+            find_nvcc(arch)
+    except ToolchainError as error:
+        return str(error)
+    return None
+
+
+def own_headers(source: str) -> list[str]:
+    """The text of each header of ours that `source` reaches."""
+    texts, seen = [source], set()
+    for text in texts:
+        for header in re.findall(r'#include "(cutlass_conv/[^"]+)"', text):
+            if header not in seen:
+                seen.add(header)
+                texts.append((OWN_HEADERS / header).read_text())
+    return texts[1:]
 
 
 @cache
