@@ -33,6 +33,9 @@ _EXPORTS = {
     "ops.fused": ("fused_conv2d",),
     "tools.comparison": ("compare",),
     "tools.explanation": ("explain",),
+    "tools.custom_kernels": ("generate_kernel",),
+    "nn.pinning": ("pin",),
+    "tools.tuning": ("tune",),
     "tools.warming": ("warmup",),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

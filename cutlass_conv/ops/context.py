@@ -172,10 +172,31 @@ def override(options: Options) -> AbstractContextManager[None]:
     return _block("options", options)
 
 
+def push_pins(names: str) -> None:
+    """Until `pop_pins`, this thread's calls use these comma-separated kernels where they can."""
+    _thread.pins = (*getattr(_thread, "pins", ()), names)
+
+
+def pop_pins() -> None:
+    _thread.pins = getattr(_thread, "pins", ())[:-1]
+
+
+def with_pins(target: str) -> str:
+    """Pins ride on the target, so that they reach the backward pass and compiled graphs."""
+    pins = getattr(_thread, "pins", ())
+    return f"{target}|{pins[-1]}" if pins else target
+
+
+def pins_of(target: str) -> frozenset[str]:
+    return frozenset(filter(None, target.partition("|")[2].split(",")))
+
+
 def binding_for(tensor: torch.Tensor, target: str = "") -> Binding | None:
     """What runs kernels on this tensor. Nothing does on a CPU tensor outside `simulate`."""
     if not tensor.is_cuda:
-        return _bindings.get(target or current_target()) if tensor.is_cpu else None
+        return (
+            _bindings.get(target.partition("|")[0] or current_target()) if tensor.is_cpu else None
+        )
     index = tensor.get_device()
     return _bindings.get(index) or _gpu_binding(index)
 

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,12 +20,13 @@ from cutlass_conv.ops.context import (
     LaunchRecord,
     binding_for,
     note_fallback,
+    pins_of,
     state,
 )
 from cutlass_conv.planning.binding import bind
 from cutlass_conv.planning.choice import choose
 from cutlass_conv.planning.plan import Copy, Plan
-from cutlass_conv.planning.request import Request, Task
+from cutlass_conv.planning.request import Options, Request, Task
 from cutlass_conv.planning.support import why_unsupported
 from cutlass_conv.planning.views import ALIGNMENT, View
 from cutlass_conv.problem import DType
@@ -38,6 +40,8 @@ DTYPES = {
 }
 # Every operator, by the overload that a dispatch mode or a graph sees.
 OPERATORS: dict[Any, Operator] = {}
+
+CUDNN_WON = "cuDNN won this call in tune"
 
 _MAX_PLANS = 2048  # for each operator; the oldest goes first
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -69,6 +73,17 @@ def view_of(name: str, slot: int, tensor: Tensor, channels_last: bool = True) ->
     return View(name, slot, DTYPES[tensor.dtype], shape, strides, skew=address % ALIGNMENT)
 
 
+def _laid_out(like: Tensor, result: Tensor | None, layout: tuple[tuple[int, ...], ...]) -> Tensor:
+    """PyTorch's result, with the strides that the operator promised."""
+    if result is not None and (result.shape, result.stride(), result.dtype) == (
+        *layout,
+        like.dtype,
+    ):
+        return result
+    output = like.new_empty_strided(layout[0], layout[1])
+    return output.copy_(result) if result is not None and output.numel() else output
+
+
 @dataclass(frozen=True)
 class _Prepared:
     """All that a warm call needs."""
@@ -78,6 +93,7 @@ class _Prepared:
     launchers: tuple[Launcher, ...] = ()
     launches: tuple[LaunchRecord, ...] = ()
     copies: tuple[Copy, ...] = ()
+    cudnn_won: bool = False
     fallback: str | None = None
 
 
@@ -119,7 +135,16 @@ class Operator(ABC):
         for task in request.tasks:
             if isinstance(task, Task) and (reason := why_unsupported(task.problem, info.arch)):
                 return reason
-        return choose(replace(request, options=state.options or request.options), info)
+        options = state.options or Options(pinned=pins_of(args[-1]))
+        return choose(replace(request, options=options), info)
+
+    def is_tunable(self, args: tuple) -> bool:
+        """Whether the planner is free to choose this call's kernels."""
+        return type(self).plan is Operator.plan and not pins_of(args[-1])
+
+    def forget_plans(self) -> None:
+        with self._lock:
+            self._plans.clear()
 
     def below_autograd(self, *args: Any) -> Any:
         """Call the operator. The dispatcher takes half of a warm call's time, so it is skipped
@@ -152,18 +177,22 @@ class Operator(ABC):
                 address = t.data_ptr()
                 bases.append(address)
                 parts += t.shape, t.stride(), t.dtype, t.get_device(), address % ALIGNMENT
-        for value in args[self.tensors : -1]:
+        for value in args[self.tensors :]:
             parts.append(tuple(value) if type(value) is list else value)
         key = tuple(parts)
         prepared = self._plans.get(key) or self._prepare(key, binding, args)
 
-        outputs = []
-        for shape, strides in prepared.outputs:
-            output = first.new_empty_strided(shape, strides)
-            outputs.append(output)
-            bases.append(output.data_ptr())
-        if prepared.fallback is None:
+        if prepared.fallback is not None or (prepared.cudnn_won and not state.strict):
+            is_unexpected = binding is not None and not prepared.cudnn_won
+            note_fallback(prepared.fallback or CUDNN_WON, warn=is_unexpected)
+            outputs = list(map(partial(_laid_out, first), self.fall_back(*args), prepared.outputs))
+        else:
             assert binding is not None
+            outputs = []
+            for shape, strides in prepared.outputs:
+                output = first.new_empty_strided(shape, strides)
+                outputs.append(output)
+                bases.append(output.data_ptr())
             if prepared.workspace_bytes:
                 # Freed on return. The allocator hands it on only to later work on this stream.
                 workspace = first.new_empty(prepared.workspace_bytes, dtype=torch.uint8)
@@ -174,11 +203,6 @@ class Operator(ABC):
             for record in state.traces:
                 record.launches += prepared.launches
                 record.copies += prepared.copies
-        else:
-            note_fallback(prepared.fallback, warn=binding is not None)
-            for output, result in zip(outputs, self.fall_back(*args), strict=True):
-                if result is not None and output.numel():
-                    output.copy_(result)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _prepare(self, key: tuple, binding: Binding | None, args: tuple) -> _Prepared:
@@ -195,6 +219,7 @@ class Operator(ABC):
                 tuple(step.run for step in steps),
                 tuple(LaunchRecord(s.build.name, s.launch.grid, s.build.ptx) for s in steps),
                 plan.copies,
+                plan.cudnn_won,
             )
         with self._lock:
             if len(self._plans) >= _MAX_PLANS:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_conv.ops.context import NO_DEVICE, current_target, note_fallback
+from cutlass_conv.ops.context import NO_DEVICE, current_target, note_fallback, with_pins
 from cutlass_conv.ops.operator import DTYPES, LIBRARY
 from cutlass_conv.planning.support import why_unsupported
 from cutlass_conv.problem import per_axis
@@ -37,7 +37,7 @@ def route(input: Tensor, weight: Tensor | None = None) -> str | None:
     elif weight is not None and weight.dim() == input.dim() == 5:
         what = "three spatial dimensions"
     else:
-        return target
+        return with_pins(target)
     note_fallback(str(why_unsupported(what)), warn=not input.is_meta)
     return None
 

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 
 from cutlass_conv.devices.base import DeviceInfo
-from cutlass_conv.planning import depthwise, hopper, implicit_gemm
+from cutlass_conv.errors import ToolchainError
+from cutlass_conv.generator.bundle import usable_kernels
+from cutlass_conv.planning import depthwise, hopper, implicit_gemm, records
 from cutlass_conv.planning.bias import add_bias_gradient
 from cutlass_conv.planning.movement import add_copy
-from cutlass_conv.planning.plan import Declined, Draft, Plan, Route
-from cutlass_conv.planning.request import BiasGradient, Packing, Request, Task
+from cutlass_conv.planning.plan import Declined, Draft, Plan, Route, Step
+from cutlass_conv.planning.records import Records
+from cutlass_conv.planning.request import BiasGradient, Options, Packing, Request, Task
 from cutlass_conv.problem import Pass
 
 Family = Callable[[Task, DeviceInfo], Iterable[Route]]
+# The names of the kernels that a plan may use, or None for all.
+Usable = frozenset[str] | None
 
 # Assumed: of a launch's arithmetic and memory traffic, this share of the shorter still shows.
 _EXPOSED = 0.2
@@ -34,10 +40,28 @@ FAMILIES: tuple[tuple[Family, ...], ...] = (
 )
 
 
-@lru_cache(maxsize=1024)
 def choose(request: Request, info: DeviceInfo) -> Plan:
     """The plan for a request that `why_unsupported` has passed."""
-    draft = Draft(request, info)
+    return _choose(request, info, records.load(info), usable_kernels(info.arch))
+
+
+def candidates(task: Task, info: DeviceInfo) -> list[tuple[str, Plan]]:
+    """Distinct ways to do a task, by route name. The cost model's choice comes first."""
+    slots = 1 + max(view.slot for view in (task.x, task.w, task.y, *task.epilogue.views))
+    draft, usable = Draft(Request((task,), slots), info), usable_kernels(info.arch)
+    tried = [sorted(_tried(draft, line, task, usable), key=_rank) for line in _lines(task, info)]
+    first, *others = (pair for line in tried for pair in line)
+    found: dict[tuple[Step, ...], tuple[str, Plan]] = {}
+    for fork, route in (first, *sorted(others, key=_rank)):
+        fork.close_stage(task.kind.value, route.kernel)
+        plan = fork.finish()
+        found.setdefault(plan.steps, (records.route_name(route), plan))
+    return list(found.values())
+
+
+@lru_cache(maxsize=1024)
+def _choose(request: Request, info: DeviceInfo, tuned: Records, usable: Usable) -> Plan:
+    draft, overruled = Draft(request, info), dict(request.options.routes)
     for task in request.tasks:
         if isinstance(task, BiasGradient):
             add_bias_gradient(draft, task)
@@ -51,30 +75,52 @@ def choose(request: Request, info: DeviceInfo) -> Plan:
                 add_copy(draft, None, task.output)
             draft.close_stage(task.kind.value, None)
         else:
-            draft, route = min(_candidates(draft, task), key=lambda pair: _rank(pair[0]))
-            draft.close_stage(task.kind.value, route.kernel)
-    return draft.finish()
+            key = records.task_key(task)
+            winner = overruled.get(key) or tuned.winners.get(key)
+            draft, route = _best(draft, task, winner, usable)
+            draft.close_stage(task.kind.value, route.kernel, records.route_name(route) == winner)
+    is_free = request.options == Options()
+    cudnn_won = is_free and tuned.winners.get(records.call_key(request)) == records.CUDNN
+    return replace(draft.finish(), cudnn_won=cudnn_won)
 
 
-def _candidates(draft: Draft, task: Task) -> list[tuple[Draft, Route]]:
-    """The routes of pinned kernels if any can do the task, else the first line's that can."""
-    lines = [[route for family in line for route in family(task, draft.info)] for line in FAMILIES]
-    pinned = [r for line in lines for r in line if r.kernel.name in draft.options.pinned]
-    return next(filter(None, (_tried(draft, line, task) for line in (pinned, *lines))))
+def _best(draft: Draft, task: Task, winner: str | None, usable: Usable) -> tuple[Draft, Route]:
+    """A pinned kernel if one can do the task, else tuning's winner, else the cost model's."""
+    lines, names = _lines(task, draft.info), draft.options.pinned
+    routes = [route for line in lines for route in line]
+    pinned = [route for route in routes if route.kernel.name in names]
+    pinned += implicit_gemm.custom_routes(task, draft.info, sorted(names))
+    won = [route for route in routes if winner and records.route_name(route) == winner]
+    for line in (pinned, won, *lines):
+        if tried := _tried(draft, line, task, usable):
+            return min(tried, key=_rank)
+    raise ToolchainError(
+        f"compiling is switched off, and no bundled kernel for {draft.info.arch.name} can do the "
+        f"{task.kind.value} of {task.problem}. Make the bundle again with this model, dtype and "
+        "pass, or unset CUTLASS_CONV_COMPILE."
+    )
 
 
-def _tried(draft: Draft, routes: Iterable[Route], task: Task) -> list[tuple[Draft, Route]]:
+def _lines(task: Task, info: DeviceInfo) -> list[list[Route]]:
+    return [[route for family in line for route in family(task, info)] for line in FAMILIES]
+
+
+def _tried(
+    draft: Draft, routes: Iterable[Route], task: Task, usable: Usable
+) -> list[tuple[Draft, Route]]:
     done = []
     for route in routes:
         with suppress(Declined):
             fork = draft.fork()
             route.add(fork, task)
-            done.append((fork, route))
+            if usable is None or all(step.kernel.name in usable for step in fork.steps):
+                done.append((fork, route))
     return done
 
 
-def _rank(draft: Draft) -> float:
+def _rank(tried: tuple[Draft, Route]) -> float:
     """A bare roofline would take any amount of wasted arithmetic to save a few bytes."""
+    draft = tried[0]
     works = (step.work for step in draft.steps)
     hidden = sum(min(work.compute_seconds, work.memory_seconds(draft.info)) for work in works)
     return draft.seconds + _EXPOSED * hidden

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.generator.custom import custom_spec
 from cutlass_conv.generator.implicit_gemm import (
     STEM_CHANNELS,
     ImplicitGemmSpec,
@@ -78,8 +79,20 @@ def routes(task: Task, info: DeviceInfo) -> Iterable[GemmRoute]:
     able = [kernel for kernel in kernels if _can_do(kernel, task.problem)]
     # Every pass then pads a stem's input alike, and can share the copy.
     able = [kernel for kernel in able if kernel.iterator is Iterator.STEM] or able
+    return _routes_of(able, task)
+
+
+def custom_routes(task: Task, info: DeviceInfo, names: Iterable[str]) -> list[GemmRoute]:
+    """Through those of the named kernels that users made, and that can do the task."""
+    specs = filter(None, (custom_spec(name, info.arch.number < 80) for name in names))
+    fitting = (spec for spec in specs if (spec.kind, spec.dtype) == (task.kind, task.problem.dtype))
+    able = [spec for spec in fitting if spec.runs_on(info.arch) and _can_do(spec, task.problem)]
+    return _routes_of(able, task)
+
+
+def _routes_of(kernels: Iterable[ImplicitGemmSpec], task: Task) -> list[GemmRoute]:
     all_waves = (1, 2, 4) if task.kind is Pass.WGRAD else (1,)
-    return [GemmRoute(kernel, waves) for kernel in able for waves in all_waves]
+    return [GemmRoute(kernel, waves) for kernel in kernels for waves in all_waves]
 
 
 def _can_do(kernel: ImplicitGemmSpec, problem: Problem) -> bool:

@@ -47,7 +47,7 @@ class Copy:
     """An operand that is copied on its way to or from a kernel."""
 
     operand: str
-    reason: str  # "layout", "padding", "alignment" or "grouping"
+    reason: str  # "layout", "padding", "alignment", "grouping" or "quantization"
     bytes: int
 
 
@@ -59,6 +59,7 @@ class Stage:
     kernel: KernelSpec | None  # the one that does the arithmetic; none if a tensor is empty
     steps: tuple[Step, ...]
     copies: tuple[Copy, ...]
+    is_tuned: bool = False  # a measurement chose the kernel, and not the cost model
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Plan:
 
     stages: tuple[Stage, ...]
     workspace_bytes: int
+    cudnn_won: bool = False  # in tuning, so these launches run only under `strict`
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -153,8 +155,8 @@ class Draft:
         step = Step(kernel, arguments, blocks, shared, work, tuple(buffers), (cluster, 1, 1))
         self.steps.append(step)
 
-    def close_stage(self, name: str, kernel: KernelSpec | None) -> None:
-        self._stages.append(Stage(name, kernel, tuple(self.steps), tuple(self.copies)))
+    def close_stage(self, name: str, kernel: KernelSpec | None, is_tuned: bool = False) -> None:
+        self._stages.append(Stage(name, kernel, tuple(self.steps), tuple(self.copies), is_tuned))
         self.steps, self.copies = [], []
 
     def finish(self) -> Plan:

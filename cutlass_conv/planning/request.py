@@ -18,6 +18,10 @@ class Epilogue:
     activation: Activation = Activation.NONE
     slope: float = 0.0
 
+    @property
+    def views(self) -> list[View]:
+        return [view for view in (self.scale, self.bias, self.residual) if view is not None]
+
     def channels(self, start: int, count: int) -> Epilogue:
         views = (self.scale, self.bias, self.residual)
         scale, bias, residual = (view and view.narrow(-1, start, count) for view in views)
@@ -71,10 +75,12 @@ class Packing:
 
 @dataclass(frozen=True)
 class Options:
-    """Overrides of the planner's own judgement, for tests and for checking a GPU."""
+    """Overrides of the planner's own judgement, for pins, tuning and checks."""
 
     # Names of kernels to use wherever one of them can do the work.
     pinned: frozenset[str] = frozenset()
+    # Pairs of a task's key and a route's name, as in tuning records, which they overrule.
+    routes: frozenset[tuple[str, str]] = frozenset()
     # CUTLASS indexes in 32 bits, so a launch's tensors stay below this many bytes.
     max_bytes: int = 2**31
 

@@ -17,7 +17,7 @@ from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import get_arch
 from cutlass_conv.nn.conversion import ConversionReport, conversion_report, convert
 from cutlass_conv.ops.context import binding_for
-from cutlass_conv.ops.operator import Operator
+from cutlass_conv.ops.operator import CUDNN_WON, Operator
 from cutlass_conv.planning.plan import Copy, Stage, Step
 from cutlass_conv.planning.request import Task
 from cutlass_conv.tools.borrowing import tensors_in, usable
@@ -41,6 +41,7 @@ class PassPlan:
     copies: tuple[Copy, ...] = ()
     seconds: float = 0.0  # modelled
     fallback: str | None = None
+    is_tuned: bool = False  # `tune` chose the kernel
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class Explanation(Report):
             if not is_wide and shown != str(one.site):
                 rows.add_row("", Text(shown := str(one.site), "bold"))
             what = f"PyTorch: {one.fallback}" if one.fallback else one.kernel or "-"
+            what += " (won in tune)" * one.is_tuned
             copies = (f"{c.operand} ({c.reason})" if is_wide else c.operand for c in one.copies)
             rows.add_row(
                 *([Text(str(one.site))] if is_wide else []),
@@ -168,6 +170,8 @@ class _Planner(Watcher):
         with _disable_current_modes():
             plan = operator.plan(self.info, *args)
             tasks = operator.request(self.info.arch, outputs, *args).tasks
+        if not isinstance(plan, str) and plan.cudnn_won:
+            plan = CUDNN_WON
         fallback = plan if isinstance(plan, str) else None
         stages = [_NO_STAGE] * len(tasks) if isinstance(plan, str) else plan.stages
         padded = tuple(self.notes.copies)
@@ -176,11 +180,8 @@ class _Planner(Watcher):
             kernel = stage.kernel.name if stage.kernel else None
             seconds = sum(step.work.seconds(self.info) for step in stage.steps)
             copies, padded = padded + stage.copies, ()
-            self.passes.append(
-                PassPlan(
-                    site, pass_name(task), flops, kernel, stage.steps, copies, seconds, fallback
-                )
-            )
+            work = flops, kernel, stage.steps, copies, seconds
+            self.passes.append(PassPlan(site, pass_name(task), *work, fallback, stage.is_tuned))
         return outputs
 
     def on_fallback(self, site: Site, reason: str, args: tuple, result: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 
-from cutlass_conv.ops.context import _block, _targeting, current_target
+from cutlass_conv.ops.context import dry_run
 from cutlass_conv.ops.geometry import is_channels_last
 from cutlass_conv.tools.borrowing import borrowed, skew_of, span_of, tensors_in
 
@@ -56,8 +56,7 @@ def rehearsal(model: nn.Module, inputs: tuple) -> Iterator[tuple]:
         return shell if is_meta else FakeTensor(mode, shell, tensor.device)
 
     with (
-        _block("strict", False),
-        _targeting(current_target() or "no device"),
+        dry_run(),
         borrowed(model, inputs, stand_in) as stand_ins,
         nullcontext() if is_meta else mode,
     ):

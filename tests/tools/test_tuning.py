@@ -1,0 +1,205 @@
+"""`tune` in the simulator, against a clock that reads each call's time from a table."""
+
+import json
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import cutlass_conv as cc
+from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.ops.operator import OPERATORS
+from cutlass_conv.planning import records
+from cutlass_conv.planning.implicit_gemm import GemmRoute
+from tests.bench.support import HostClock
+from tests.support import integers, kernels
+
+FAVOURITE = "mma_fprop_f16_128x128x32_4stage"
+GPU = DeviceInfo("NVIDIA H100 80GB/HBM3", get_arch("sm_90"), 132)
+
+
+class TableClock(HostClock):
+    def __init__(self, **seconds):
+        super().__init__()
+        self.table, self.timed = seconds, set()
+
+    def seconds(self, work, repeats):
+        with cc.trace() as ran:
+            work()
+        names = kernels(ran) or ["cudnn"]
+        self.timed.update(names)
+        return min(self.table.get(name, 1.0) for name in names)
+
+
+def start_afresh():
+    records._loaded.clear()
+    for operator in OPERATORS.values():
+        operator.forget_plans()
+
+
+@pytest.fixture(autouse=True)
+def _own_records(monkeypatch, tmp_path):
+    monkeypatch.setattr(records, "cache_folder", lambda: tmp_path)
+    start_afresh()
+    yield
+    start_afresh()
+
+
+@pytest.fixture
+def layer():
+    conv = nn.Conv2d(16, 24, 3).half()
+    conv.weight.data, conv.bias.data = integers(24, 16, 3, 3), integers(24)
+    with cc.simulate("sm_80"), torch.no_grad():
+        yield cc.convert(conv, channels_last=True), integers(2, 16, 7, 6)
+
+
+def convolution_kernel(model, x):
+    with cc.trace() as ran:
+        model(x)
+    return next((name for name in kernels(ran) if "fprop" in name), None)
+
+
+def test_the_winner_is_used_now_and_by_later_processes(layer):
+    model, x = layer
+    expected = model(x)
+    assert convolution_kernel(model, x) != FAVOURITE
+    report = cc.tune(model, x, clock=TableClock(**{FAVOURITE: 0.5}))
+    assert report.contests[0].winner.startswith(FAVOURITE)
+    assert FAVOURITE in str(report)
+    assert convolution_kernel(model, x) == FAVOURITE
+    start_afresh()
+    assert convolution_kernel(model, x) == FAVOURITE
+    assert torch.equal(model(x), expected)
+    assert f"{FAVOURITE} (won in tune)" in str(cc.explain(model, x))
+    assert convolution_kernel(model, x[:1]) != FAVOURITE
+
+
+def test_noise_does_not_unseat_the_cost_model(layer):
+    before = convolution_kernel(*layer)
+    cc.tune(*layer, clock=TableClock(**{FAVOURITE: 0.99}))
+    assert convolution_kernel(*layer) == before
+
+
+@pytest.mark.parametrize("fault", ["drops the bias", "launches nothing"])
+def test_a_wrong_candidate_is_never_timed(layer, monkeypatch, fault):
+    def add(self, draft, task, right=GemmRoute.add):
+        if self.kernel.name != FAVOURITE:
+            right(self, draft, task)
+        elif fault == "drops the bias":
+            right(self, draft, replace(task, epilogue=replace(task.epilogue, bias=None)))
+
+    monkeypatch.setattr(GemmRoute, "add", add)
+    clock = TableClock(**{FAVOURITE: 0.1, "cudnn": 0.1})
+    (contest,) = cc.tune(*layer, clock=clock).contests
+    assert "differ from float64" in contest.rejected[f"{FAVOURITE} waves=1"]
+    assert not {FAVOURITE, "cudnn"} & clock.timed
+    assert convolution_kernel(*layer) not in (FAVOURITE, None)
+
+
+def test_backward_passes_and_fused_layers_are_tuned(layer):
+    model, x = layer
+    favourites = {"mma_dgrad_f16_128x64x32_4stage": 0.5, "mma_wgrad_f16_128x128x32_4stage": 0.25}
+    with torch.enable_grad():
+        report = cc.tune(model, x.requires_grad_(), clock=TableClock(**favourites))
+        with cc.trace() as ran:
+            model(x).backward(integers(2, 24, 5, 4).contiguous(memory_format=torch.channels_last))
+    assert [contest.name for contest in report.contests] == ["fprop", "dgrad", "wgrad"]
+    assert set(favourites) <= set(kernels(ran))
+
+    fused = cc.fuse(nn.Sequential(model, nn.SiLU()).eval(), x)
+    report = cc.tune(fused, x, clock=TableClock(**{FAVOURITE: 0.5}))
+    assert not report.contests[0].rejected
+    assert convolution_kernel(fused, x) == FAVOURITE
+
+
+@pytest.mark.filterwarnings("error")
+def test_cudnn_competes_only_on_request(layer):
+    model, x = layer
+    expected, clock = model(x), TableClock(cudnn=0.5)
+    cc.tune(model, x, clock=clock, cudnn=True)
+    assert convolution_kernel(model, x) is None
+    assert (model(x).stride(), model(x).tolist()) == (expected.stride(), expected.tolist())
+    assert "cuDNN won" in str(cc.explain(model, x))
+    with cc.strict():
+        assert convolution_kernel(model, x)
+    cc.tune(model, x, clock=clock)
+    assert convolution_kernel(model, x)
+
+
+def test_the_simulator_is_never_timed(layer):
+    with pytest.raises(cc.UnsupportedError, match="needs a GPU"):
+        cc.tune(*layer)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu():
+    model = cc.CutlassConv2d(64, 64, 3).cuda().half()
+    x = integers(8, 64, 28, 28, device="cuda").requires_grad_()
+    report = cc.tune(model, x, cudnn=True)
+    assert all(contest.winner and not contest.rejected for contest in report.contests)
+
+
+def write_some(writer):
+    for i in range(10):
+        records.save(GPU, {f"{writer} {i}": "route"})
+
+
+def test_concurrent_writers_lose_nothing():
+    fork = multiprocessing.get_context("fork")
+    writers = [fork.Process(target=write_some, args=(i,)) for i in range(8)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert len(records.load(GPU).winners) == 80
+    assert not records.load(replace(GPU, name="NVIDIA H100 PCIe")).winners
+
+
+def stored(**changes):
+    header = {"format": "cutlass_conv tuning", "version": 1, "gpu": GPU.name, "arch": "sm_90"}
+    return json.dumps(header | {"sm_count": 132, "winners": {"a": "b"}} | changes).encode()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff\x00",
+        b"[]",
+        stored()[:-9],
+        stored(version=2),
+        stored(gpu="T4"),
+        stored(winners={"a": 1}),
+    ],
+    ids=["empty", "binary", "list", "truncated", "later", "foreign", "mistyped"],
+)
+def test_a_damaged_or_foreign_file_is_ignored_and_kept(content):
+    records.path_of(GPU).write_bytes(content)
+    with pytest.warns(UserWarning, match="ignoring the tuning records"):
+        assert not records.load(GPU).winners
+    path = records.save(GPU, {"c": "d"})
+    assert json.loads(path.read_text())["winners"] == {"c": "d"}
+    assert path.with_suffix(".unusable").read_bytes() == content
+
+
+def test_records_that_cannot_be_written_last_for_the_process(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(records, "cache_folder", lambda: tmp_path / "file" / "cache")
+    with pytest.warns(UserWarning, match="lasts only until exit"):
+        assert records.save(GPU, {"c": "d"}) is None
+    assert records.load(GPU).winners == {"c": "d"}
+
+
+@pytest.mark.parametrize(("route", "is_taken"), [(f"{FAVOURITE} waves=1", True), ("gone", False)])
+def test_a_version_1_record_is_understood(layer, tmp_path, route, is_taken):
+    """Users keep these files, so this spelling of a key and a route must go on working."""
+    key = (
+        "fprop f16 g1 7,5,3,1,0,1 6,4,3,1,0,1 2x7x6x16/672x6x1x42+0 24x3x3x16/144x48x16x1+0 "
+        "2x5x4x24/480x96x24x1+0 - none"
+    )
+    content = stored(gpu="simulator (sm_80)", arch="sm_80", sm_count=108, winners={key: route})
+    (tmp_path / "tuning-v1-simulator_sm_80-108sm.json").write_bytes(content)
+    assert (convolution_kernel(*layer) == FAVOURITE) == is_taken
