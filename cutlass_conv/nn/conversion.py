@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,8 +13,12 @@ from torch.nn.modules.conv import _ConvNd
 
 from cutlass_conv.nn.classes import OURS, convert_class, is_converted, revert_class
 from cutlass_conv.nn.weights import move_back, move_to_channels_last
+from cutlass_conv.quant.conversion import Precisions, quantize_layer, resolve, unquantize_layer
+from cutlass_conv.quant.inference.layers import FloatConv2d, NarrowConv2d
+from cutlass_conv.quant.modules import QuantConv2d
 
 M = TypeVar("M", bound=nn.Module)
+_CALIBRATED = (NarrowConv2d, FloatConv2d)
 _NOT_CHOSEN = "convert has not been applied to it: `include` left it out, or it came later"
 
 
@@ -22,6 +27,7 @@ def convert(
     *,
     channels_last: bool = False,
     include: Callable[[str, nn.Module], bool] | None = None,
+    precision: Precisions | None = None,
 ) -> M:
     """Put every Conv1d, Conv2d and ConvTranspose2d of `model` on our kernels, in place.
 
@@ -29,17 +35,35 @@ def convert(
     `channels_last=True` also moves their weights, so that activations stay NHWC between layers.
     `conversion_report` says what was left alone.
 
+    `precision` makes each Conv2d a `quant.QuantConv2d`. It is a `quant.Precision`, or a mapping to
+    them from the names of layers or of modules that hold them. The longest name wins, "" is the
+    whole model, and None stands for no rounding.
+
     >>> convert(nn.Sequential(nn.Conv2d(3, 8, 3)))[0]
     CutlassConv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
     """
     # All are chosen before any is changed, so a filter that raises leaves the model as it was.
-    chosen = [
-        layer
+    chosen = {
+        layer: name
         for name, layer in _convolutions(model)
         if not _obstacle(layer) and (include is None or include(name, layer))
-    ]
+    }
+    precisions = {} if precision is None else resolve(model, chosen, precision)
+    if others := [
+        chosen[m] for m, one in precisions.items() if one and not isinstance(m, nn.Conv2d)
+    ]:
+        names = ", ".join(map(layer_label, others))
+        warnings.warn(
+            f"only Conv2d takes a precision, so these do not round: {names}", stacklevel=2
+        )
     for layer in chosen:
-        convert_class(layer)
+        if (one := precisions.get(layer)) and isinstance(layer, nn.Conv2d):
+            revert_class(layer)
+            quantize_layer(layer, one)
+        elif layer in precisions:
+            unquantize_layer(layer)
+        if not isinstance(layer, QuantConv2d):
+            convert_class(layer)
         if channels_last:
             move_to_channels_last(layer)
     return model
@@ -52,8 +76,9 @@ def revert(model: M) -> M:
     Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
     """
     for _, layer in _convolutions(model):
-        if is_converted(layer):
+        if _is_ours(layer):
             move_back(layer)
+            unquantize_layer(layer)
             revert_class(layer)
     return model
 
@@ -79,13 +104,13 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     Convolution layers converted: 1 of 2. Left alone:
       1: there are no kernels for three spatial dimensions
     """
-    layers = dict(_convolutions(model))
     skipped = {
         name: _obstacle(layer) or _NOT_CHOSEN
-        for name, layer in layers.items()
-        if not is_converted(layer)
+        for name, layer in _convolutions(model)
+        if not (_is_ours(layer) or isinstance(layer, _CALIBRATED))
     }
-    return ConversionReport(tuple(name for name in layers if name not in skipped), skipped)
+    ours = (name for name, m in model.named_modules() if _is_ours(m) or isinstance(m, _CALIBRATED))
+    return ConversionReport(tuple(ours), skipped)
 
 
 def layer_label(name: str) -> str:
@@ -108,12 +133,16 @@ def _convolutions(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, module
 
 
+def _is_ours(module: nn.Module) -> bool:
+    return is_converted(module) or isinstance(module, QuantConv2d)
+
+
 def _is_quantized(module: nn.Module) -> bool:
     return hasattr(module, "_packed_params")
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    if is_converted(layer):
+    if _is_ours(layer):
         return None
     if isinstance(layer, torch.jit.ScriptModule):
         return "TorchScript modules cannot be changed: convert the Python model"

@@ -9,7 +9,7 @@ The sums take the fastest of three levels that keeps their values:
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_conv.devices.base import Buffer, DeviceInfo
@@ -17,7 +17,7 @@ from cutlass_conv.generator.rounding import DirectSpec, MmaSpec, SimtSpec, Tiled
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.planning.arguments import Divisor, axis_words, divisor
 from cutlass_conv.planning.bias import add_bias_gradient
-from cutlass_conv.planning.choice import _candidates, _rank, choose
+from cutlass_conv.planning.choice import choose
 from cutlass_conv.planning.cost import Work, peak_macs, sm_fill
 from cutlass_conv.planning.implicit_gemm import groups_per_tile
 from cutlass_conv.planning.plan import Draft, Plan
@@ -73,29 +73,42 @@ def plan_rounded(
     tasks = request.tasks
     if any(t.problem.n == 0 if isinstance(t, Task) else t.source.count == 0 for t in tasks):
         return choose(request, info)
-    planner = _Planner(Draft(request, info), arithmetic, state)
-    for task in tasks:
-        if isinstance(task, BiasGradient):
-            planner.add_bias_gradient(task)
-        elif isinstance(task, Task) and task.kind is Pass.FPROP:
-            planner.add_forward(task)
-        elif isinstance(task, Task):
-            planner.add_gradient(task)
-    return planner.draft.finish()
+    # The ordinary kernels plan their own workspace, from its start. A first try finds its size.
+    plan, lent_bytes = _Planner(request, info, arithmetic, state, 0).finish()
+    return (
+        _Planner(request, info, arithmetic, state, lent_bytes).finish()[0] if lent_bytes else plan
+    )
 
 
-@dataclass
 class _Planner:
-    draft: Draft
-    arithmetic: Arithmetic
-    state: CallState
-    grad: View | None = None  # once it has been rounded
+    def __init__(
+        self,
+        request: Request,
+        info: DeviceInfo,
+        arithmetic: Arithmetic,
+        state: CallState,
+        lent: int,
+    ) -> None:
+        self.request, self.arithmetic, self.state = request, arithmetic, state
+        self.draft = Draft(request, info)
+        self.draft.workspace_bytes = self.lent_bytes = lent
+        self.grad: View | None = None  # once it has been rounded
+
+    def finish(self) -> tuple[Plan, int]:
+        for task in self.request.tasks:
+            if isinstance(task, BiasGradient):
+                self.add_bias_gradient(task)
+            elif isinstance(task, Task) and task.kind is Pass.FPROP:
+                self.add_forward(task)
+            elif isinstance(task, Task):
+                self.add_gradient(task)
+        return self.draft.finish(), self.lent_bytes
 
     def add_forward(self, task: Task) -> None:
         problem, arithmetic = task.problem, self.arithmetic
         sizes = task.x.count, task.w.count, task.y.count, problem.taps, problem.c_per_group
         seen = arithmetic.seen(*sizes)
-        # The ordinary kernels pack small groups into one tile, where a NaN would cross between them.
+        # The ordinary kernels pack small groups into a tile, where a NaN would cross between them.
         is_dense = problem.groups == 1 or not (problem.is_depthwise or groups_per_tile(problem) > 1)
         if arithmetic.rounds(*INNER) or Stage.ACCUMULATOR in arithmetic.wide or not is_dense:
             kernel, sums = self._add_sums(task, seen)
@@ -147,8 +160,12 @@ class _Planner:
         if dtype is DType.F32 and is_narrow and self.draft.info.arch.number >= 80:
             dtype = DType.TF32
         task = replace(task, problem=replace(task.problem, dtype=dtype))
-        self.draft, route = min(_candidates(self.draft, task), key=lambda pair: _rank(pair[0]))
-        return route.kernel
+        plan = choose(replace(self.request, tasks=(task,)), self.draft.info)
+        self.draft.steps += plan.steps
+        self.draft.copies += plan.copies
+        self.lent_bytes = max(self.lent_bytes, plan.workspace_bytes)
+        assert plan.stages[0].kernel is not None
+        return plan.stages[0].kernel
 
     def _add_ordinary_sums(self, task: Task, seen: tuple[int, ...]) -> tuple[KernelSpec, View]:
         x = self._round(task.x, Stage.INPUT, self.state)

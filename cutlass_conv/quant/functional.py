@@ -166,7 +166,7 @@ class _Call:
         if self.target is None:
             with torch.autocast("cpu", enabled=False):
                 return operator.fall_back(*args)
-        result = operator.op(*args)
+        result = operator.below_autograd(*args)
         return (result,) if isinstance(result, Tensor) else result
 
 

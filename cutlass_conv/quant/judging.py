@@ -24,14 +24,16 @@ _EXCURSION = 4
 class Yardstick:
     """Each sequence has an entry for each of the operator's results."""
 
-    defined: Sequence[Any]  # by the CPU path, in the results' own type
+    defined: Sequence[Any]  # by PyTorch, in the results' own type
     exact: Sequence[Any]  # in float64
     squares: Sequence[Any]  # the sum of each element's squared terms
-    slack: Tensor | float = 0.0  # a difference that rounding an inexact sum can make
+    slack: Tensor | float | None = None  # a difference that rounding an inexact sum can make
     is_exact: bool = False  # there may be no difference at all
 
     def excused(self, found: Tensor, index: int) -> Tensor:
         """`found`, with the elements that lie within the slack set to the definition's."""
+        if self.slack is None:
+            return found
         is_near = (found.double() - self.exact[index]).abs() <= self.slack
         return torch.where(is_near, self.defined[index], found)
 

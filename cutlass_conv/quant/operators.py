@@ -76,17 +76,9 @@ class RoundedOperator(Operator):
         return outputs
 
     def request(self, arch: Arch, outputs: Sequence[Tensor], *args: Any) -> Request:
-        def moved(task: Any) -> Any:
-            """The state's slots come before those of the outputs."""
-            views = {name: v for name, v in vars(task).items() if isinstance(v, View)}
-            later = {name: v for name, v in views.items() if v.slot >= _OPERANDS}
-            return replace(
-                task, **{n: replace(v, slot=v.slot + len(_STATE)) for n, v in later.items()}
-            )
-
         request = self.ordinary.request(arch, outputs, *self.ordinary_arguments(*args))
         options = settings.options or request.options
-        return Request(tuple(map(moved, request.tasks)), request.slots + len(_STATE), options)
+        return Request(tuple(map(_adapted, request.tasks)), request.slots + len(_STATE), options)
 
     def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
         request = self.request(info.arch, self.outputs("meta", *args), *args)
@@ -98,6 +90,18 @@ class RoundedOperator(Operator):
             for slot, (_, _, access) in enumerate(_STATE.values(), _OPERANDS)
         )
         return plan_rounded(request, self.arithmetic(*args), CallState(*buffers), info)
+
+
+def _adapted(task: Any) -> Any:
+    """The state's slots come before the outputs', and PyTorch's TF32 setting has no say."""
+    changes: dict[str, Any] = {
+        name: replace(view, slot=view.slot + len(_STATE))
+        for name, view in vars(task).items()
+        if isinstance(view, View) and view.slot >= _OPERANDS
+    }
+    if isinstance(task, Task):
+        changes["problem"] = replace(task.problem, dtype=task.problem.dtype.storage)
+    return replace(task, **changes)
 
 
 class RoundedForward(RoundedOperator):

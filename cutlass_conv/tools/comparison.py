@@ -16,6 +16,9 @@ from cutlass_conv.nn.conversion import layer_label
 from cutlass_conv.ops.context import trace
 from cutlass_conv.ops.operator import Operator
 from cutlass_conv.planning.request import Task
+from cutlass_conv.quant.inference.convolution import NarrowConvolution
+from cutlass_conv.quant.judging import Yardstick, yardstick
+from cutlass_conv.quant.operators import RoundedOperator
 from cutlass_conv.tools.accuracy import relative_error, tolerance
 from cutlass_conv.tools.borrowing import borrowed, usable
 from cutlass_conv.tools.tables import Report, table
@@ -95,6 +98,7 @@ def compare(model: nn.Module, *inputs: Any, backward: bool = False) -> Compariso
 
     Each gets the operands that it really meets in `model(*inputs)`. `backward=True` adds every
     gradient, starting from a random one for the model's output. The model is left unchanged.
+    A reduced-precision layer is judged against its definition, bit for bit if its sums are exact.
 
     >>> report = compare(convert(model), x, backward=True)  # doctest: +SKIP
     >>> assert report.ok, report  # doctest: +SKIP
@@ -137,31 +141,46 @@ class _Judge(Watcher):
             self.on_fallback(site, plan, args, result)
         if isinstance(plan, str) or not ran.launches:
             return ours
+        if isinstance(operator, NarrowConvolution):
+            error, limit = operator.judge(result, *args)
+            check = Check(site, "output", ran.launches[-1].kernel, error, 0.0, limit)
+            self.checks.setdefault(site.layer, []).append(check)
+            return ours
 
-        def by_torch(change: Callable[[Tensor], Tensor]) -> Sequence[Any]:
-            operands = (t if t is None else change(t) for t in args[: operator.tensors])
-            return operator.fall_back(*operands, *args[operator.tensors :])
-
-        theirs = by_torch(lambda t: t)
-        exact, squares = by_torch(_as_double), by_torch(lambda t: _as_double(t).square())
+        rule = _yardstick(operator, args)
         tasks = operator.request(info.arch, ours, *args).tasks
         for task, stage in zip(tasks, plan.stages, strict=True):
             if stage.kernel is None:
                 continue
             i = task.output.slot - operator.tensors
             error, torch_error = (
-                relative_error(t[i], exact[i], squares[i]) for t in (ours, theirs)
+                relative_error(found, rule.exact[i], rule.squares[i])
+                for found in (rule.excused(ours[i], i), rule.defined[i])
             )
             if isinstance(task, Task):
                 dtype, terms = task.problem.dtype, task.problem.macs
             else:
                 dtype, terms = task.source.dtype, task.source.count
-            limit = tolerance(torch_error, dtype, terms / task.output.count)
+            limit = (
+                0.0 if rule.is_exact else tolerance(torch_error, dtype, terms / task.output.count)
+            )
             check = Check(site, task.output.name, stage.kernel.name, error, torch_error, limit)
             self.checks.setdefault(site.layer, []).append(check)
             if not check.ok:
-                ours[i].copy_(theirs[i])  # so that the layers after it get sound operands
+                ours[i].copy_(rule.defined[i])  # so that the layers after it get sound operands
         return ours
+
+
+def _yardstick(operator: Operator, args: tuple) -> Yardstick:
+    if isinstance(operator, RoundedOperator):
+        return yardstick(operator, *args)
+
+    def by_torch(change: Callable[[Tensor], Tensor]) -> Sequence[Any]:
+        operands = (t if t is None else change(t) for t in args[: operator.tensors])
+        return operator.fall_back(*operands, *args[operator.tensors :])
+
+    squares = by_torch(lambda t: _as_double(t).square())
+    return Yardstick(by_torch(lambda t: t), by_torch(_as_double), squares)
 
 
 def _as_double(tensor: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def test_a_full_run_has_each_distinct_layer_once_under_a_name_of_its_own():
     layers = {layer for network in NETWORKS.values() for layer in network.layers}
     assert len({str(layer) for layer in layers}) == len(layers)
     labels = [case.label for case in cases_of(Selection())]
-    assert len(set(labels)) == len(labels) == 2 * 2 * (4 * len(layers) + 2 * 6)
+    assert len(set(labels)) == len(labels) == 2 * 2 * (4 * len(layers) + 2 * 6) + 2 * 2
     assert labels[0].networks == "resnet50 resnext50"
 
 

@@ -11,7 +11,7 @@ from cutlass_conv.tools.bench.networks import NETWORKS, Network
 
 # Each is a module of this package with `cases(selection) -> Iterable[Case]`, and that is all that
 # a new suite needs. They run in this order, so a time budget is spent on the targets first.
-SUITES = ("layers", "inference", "fused", "training")
+SUITES = ("layers", "inference", "fused", "training", "precision")
 PASSES = tuple(kind.value for kind in Pass)
 LAYOUTS = ("nhwc", "nchw")
 MODES = ("kernel", "eager", "graph")
@@ -32,6 +32,8 @@ class Selection:
     compiled: tuple[str, ...] = ("inference", "training")  # the suites that torch.compile enters
     rounds: int = 9
     seconds: float = math.inf
+    # The input and weight of the precision suite, whose baseline would need 30 GB at batch 128.
+    rounded_shapes: tuple[tuple[int, ...], ...] = ((32, 64, 28, 28), (128, 64, 3, 3))
 
 
 def select(
@@ -79,6 +81,7 @@ def _among(what: str, names: Sequence[str] | None, known: Collection[str]) -> tu
 
 
 _QUICK = Selection(
+    suites=tuple(suite for suite in SUITES if suite != "precision"),
     networks=(NETWORKS["resnet50"],),
     batches=(128,),
     layouts=("nhwc",),

@@ -18,6 +18,8 @@ TARGETS = {
     ("layers", "", "cutlass", "cudnn"): 1.0,
     ("inference", "resnet50", "cutlass_fused", "cudnn"): 2.0,
     ("inference", "resnet50", "cutlass_fused", "compile"): 1.3,
+    ("precision", "level 2", "cutlass", "unfold"): 50.0,
+    ("precision", "level 3", "cutlass", "unfold"): 10.0,
 }
 
 
@@ -64,7 +66,8 @@ class Group(NamedTuple):
 
     @property
     def target(self) -> float | None:
-        if (self.batch, self.layout, self.dtype) != TARGET_SETTING:
+        has_own_setting = self.suite == "precision"
+        if not has_own_setting and (self.batch, self.layout, self.dtype) != TARGET_SETTING:
             return None
         return TARGETS.get((self.suite, self.model, self.ours, self.baseline))
 

@@ -28,7 +28,7 @@ struct DirectSums {
       const Tap tap(p, index);
       const Real* pixels[kCount];
       each<kCount>([&](int i) {
-        const Word offset = (windows[i].pixel + tap.pixels) * pixel_stride;
+        const Word offset = Word(windows[i].pixel + tap.pixels) * pixel_stride;
         pixels[i] = tap.is_inside(p, windows[i]) ? x + offset : nullptr;
       });
 #pragma unroll 1

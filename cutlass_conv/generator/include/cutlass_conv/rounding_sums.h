@@ -26,7 +26,7 @@ struct SumParams {
 
 // Where the first tap meets the input, for one output pixel.
 struct Window {
-  Word pixel;
+  uint32_t pixel;  // it may wrap, but its sum with a tap that is inside the input is right
   int h, w;
 
   Window() = default;
@@ -43,7 +43,7 @@ struct Window {
 
 // How far a tap lies from the first.
 struct Tap {
-  Word pixels;
+  uint32_t pixels;
   int h, w;
 
   template <class Params>

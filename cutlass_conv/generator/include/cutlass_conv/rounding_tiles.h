@@ -37,7 +37,7 @@ class TileStream {
     const Tap tap(p_, index);
     char* to = buffer + offset(row, vector);
     each<kRows / kRowsAtOnce>([&](int i) {
-      const Word run = (windows_[i].pixel + tap.pixels) * p_.groups.value + group;
+      const Word run = Word(windows_[i].pixel + tap.pixels) * p_.groups.value + group;
       copy(to + i * kRowsAtOnce * kRowBytes, p_.x, run * p_.padded_channels + channel,
            is_present && tap.is_inside(p_, windows_[i]));
     });
