@@ -91,8 +91,35 @@ def generate(
     check: Annotated[
         bool, Option("--check", help="With --emit: write nothing, and fail if the folder is stale.")
     ] = False,
+    bundle: Annotated[
+        Path | None, Option(help="Also write a bundle here, for CUTLASS_CONV_BUNDLE.")
+    ] = None,
+    simulator: Annotated[bool, Option(help="With --bundle: include the simulator.")] = True,
+    model: Annotated[
+        list[str] | None,
+        Option(help="Only what this torchvision or timm model needs. timm:NAME asks for timm's."),
+    ] = None,
+    batch: Annotated[
+        list[int] | None,
+        Option(min=1, help="With --model: batches that get their best kernels. Default: 1 16 128."),
+    ] = None,
+    size: Annotated[
+        list[int] | None,
+        Option(min=1, help="With --model: image sizes, likewise. By default the model's own."),
+    ] = None,
+    channels_last: ChannelsLast = True,
+    fused: Annotated[
+        bool, Option("--fused", help="With --model: also what its fused form needs.")
+    ] = False,
 ) -> None:
-    """Build kernels into the cache, with no GPU. --arch, --dtype and --pass may be repeated."""
+    """Build kernels into the cache, with no GPU.
+
+    --arch, --dtype, --pass, --model, --batch and --size may be repeated.
+    """
+    if not model and (batch or size or fused):
+        raise ValueError("--batch, --size and --fused describe a model: add --model NAME")
+    if emit is not None and bundle is not None:
+        raise ValueError("--emit builds nothing, and --bundle needs builds: choose one")
     if check and emit is None:
         raise ValueError("--check needs the folder to check: add --emit DIR")
     archs = [get_arch(name) for name in arch or ()]
@@ -102,16 +129,29 @@ def generate(
         )
     dtypes = [_dtype(name) for name in dtype or ()] or generation.DEFAULT_DTYPES
     wanted = {one: generation.kernels_for(one, dtypes, passes or list(Pass)) for one in archs}
+    if bundle is not None:
+        generation.check_can_bundle(bundle, archs)
+    if model:
+        from cutlass_conv.tools.bundling import DEFAULT_BATCHES, Usage, kernels_of_named
+
+        shapes = batch or DEFAULT_BATCHES, size or ()
+        usage = Usage(dtypes, passes or list(Pass), *shapes, channels_last, fused)
+        wanted = kernels_of_named(model, archs, usage)
     if emit is not None:
         files = generation.sources(spec for specs in wanted.values() for spec in specs)
         (_check_emitted if check else _emit)(files, emit)
         return
+    if bundle is None:
+        builds = [made for one in wanted for made in generation.build_all(wanted[one], one, jobs)]
+        where = f"Cache: {installation.cache_summary()}"
+    else:
+        builds = generation.bundle_all(wanted, bundle, simulator, jobs)
+        where = f"Wrote a bundle of {len(builds)} kernels. Set CUTLASS_CONV_BUNDLE to {bundle}"
     numbers = ("registers", "spilled bytes")
     rows = table("kernel", "arch", *numbers, numbers=numbers)
-    for one, specs in wanted.items():
-        for made in generation.build_all(specs, one, jobs):
-            rows.add_row(made.name, one.name, str(made.registers), str(made.spill_bytes))
-    _console().print(rows, f"\nCache: {installation.cache_summary()}")
+    for made in builds:
+        rows.add_row(made.name, made.arch.name, str(made.registers), str(made.spill_bytes))
+    _console().print(rows, f"\n{where}")
 
 
 def _emit(files: dict[str, str], folder: Path) -> None:

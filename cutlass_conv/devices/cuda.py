@@ -23,12 +23,14 @@ from cutlass_conv.devices.base import (
 from cutlass_conv.errors import DeviceError
 from cutlass_conv.generator.arch import arch_of_gpu
 from cutlass_conv.generator.build import Build
+from cutlass_conv.generator.bundle import active_bundle
 from cutlass_conv.generator.toolchain import find_nvcc
 
 # The first driver series for each major release of CUDA.
 _DRIVER_SERIES = {12: 525, 13: 580}
 _FIXES = {
     "CUDA_ERROR_NO_DEVICE": "Check nvidia-smi and CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_NOT_INITIALIZED": "CUDA does not survive a fork: start workers with 'spawn'.",
     "CUDA_ERROR_STUB_LIBRARY": "Take the toolkit's stubs folder out of LD_LIBRARY_PATH.",
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "Reboot, or reinstall the NVIDIA driver.",
     "CUDA_ERROR_OUT_OF_MEMORY": "Call torch.cuda.empty_cache(), or cutlass_conv.warmup() earlier.",
@@ -312,12 +314,16 @@ def _driver_release() -> tuple[int, int]:
 def _check_driver() -> None:
     """A cubin loads on any driver of its compiler's major release, or of a later one."""
     major, _ = _driver_release()
-    nvcc = find_nvcc()
-    if major < (needed := int(nvcc.version.partition(".")[0])):
+    if (bundle := active_bundle()) is not None:
+        version, where = bundle.nvcc, f"for the bundle {bundle.folder}"
+    else:
+        nvcc = find_nvcc()
+        version, where = nvcc.version, f"at {nvcc.path}"
+    if major < (needed := int(version.partition(".")[0])):
         series = _DRIVER_SERIES.get(needed, f"one for CUDA {needed}")
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {driver_version()}, and kernels built by nvcc "
-            f"{nvcc.version} at {nvcc.path} need CUDA {needed}. Update the driver to {series} or "
+            f"{version} {where} need CUDA {needed}. Update the driver to {series} or "
             "later, or go back to cuDNN with cutlass_conv.revert(model)."
         )
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import platform
 import re
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cutlass_conv.errors import CompileError
+from cutlass_conv.errors import CompileError, ToolchainError
 from cutlass_conv.generator import cache, toolchain
 from cutlass_conv.generator.arch import Arch
+from cutlass_conv.generator.bundle import active_bundle
 from cutlass_conv.generator.progress import announce
 from cutlass_conv.generator.spec import KernelSpec
 
@@ -53,24 +55,60 @@ class Build:
 
 
 def build(spec: KernelSpec, arch: Arch) -> Build:
-    """Compile `spec` for `arch`, unless the cache has it. Needs no GPU."""
-    if not spec.runs_on(arch):
-        raise ValueError(f"{spec.name} does not run on {arch.name}")
+    """`spec` for `arch`: from the bundle in use, else as `compiled` gives it. Needs no GPU."""
+    _check(spec, arch)
+    if (bundle := active_bundle()) is not None:
+        if (folder := bundle.find(spec, arch)) is not None:
+            return _read(spec, arch, folder, folder / "host.so" if spec.has_host_side else None)
+        if reason := toolchain.why_no_compiling(arch):
+            what = f"has no {spec.name} for {arch.name}, and {reason}"
+            raise bundle.error(what, "Make it again for this model, dtype and pass")
+    return compiled(spec, arch)
+
+
+def compiled(spec: KernelSpec, arch: Arch) -> Build:
+    """Compile `spec` for `arch`, unless the cache has it."""
+    _check(spec, arch)
     source, target = spec.source(), spec.target(arch)
     nvcc, gxx = toolchain.find_nvcc(arch), toolchain.find_host_compiler()
 
     def compile_kernel(folder: Path) -> None:
+        require_compiling(f"{spec.name} for {arch.name}")
         announce(f"{spec.name} for sm_{target}", spec.build_seconds)
-        (folder / "kernel.cu").write_text(source)
         front = [*_NVCC_FLAGS, "-ccbin", str(gxx.path), *_include_flags()]
-        nvcc.run([*front, f"-arch=compute_{target}", "-ptx", "kernel.cu"], folder)
-        # The cubin comes from that very file, so the simulator and the GPU run the same program.
+        # The cubin comes from that very PTX, so the simulator and the GPU run the same program.
         back = ["-ccbin", str(gxx.path), f"-gencode=arch=compute_{target},code=sm_{target}"]
-        log = nvcc.run([*back, "-Xptxas=-v", "-cubin", "kernel.ptx"], folder)
+        with toolchain.shell_safe(folder) as work:
+            (work / "kernel.cu").write_text(source)
+            nvcc.run([*front, f"-arch=compute_{target}", "-ptx", "kernel.cu"], work)
+            log = nvcc.run([*back, "-Xptxas=-v", "-cubin", "kernel.ptx"], work)
         (folder / "ptxas.log").write_text(log)
+        _check_complete(folder / "kernel.cubin")
+        _read(spec, arch, folder, None)  # what cannot be read must not become an entry
 
     key = [*_inputs(source), *_NVCC_FLAGS, target, nvcc.version]
     folder = cache.entry(f"{spec.name}-sm_{target}", key, compile_kernel)
+    host = _build_host(spec, source, nvcc, gxx) if spec.has_host_side else None
+    return _read(spec, arch, folder, host)
+
+
+def require_compiling(what: str) -> None:
+    if toolchain.is_compiling_off():
+        raise ToolchainError(
+            f"{what} is not in the cache, and {toolchain.SWITCHED_OFF}. Unset that, or set "
+            "CUTLASS_CONV_BUNDLE to a folder made by cutlass-conv generate --bundle."
+        )
+
+
+def _check(spec: KernelSpec, arch: Arch) -> None:
+    # The name goes into C++ source, and into paths.
+    if not (spec.name.isascii() and spec.name.isidentifier()):
+        raise ValueError(f"a kernel's name must be a C identifier, not {spec.name!r}")
+    if not spec.runs_on(arch):
+        raise ValueError(f"{spec.name} does not run on {arch.name}")
+
+
+def _read(spec: KernelSpec, arch: Arch, folder: Path, host: Path | None) -> Build:
     log, ptx = (folder / "ptxas.log").read_text(), (folder / "kernel.ptx").read_text()
     return Build(
         spec.name,
@@ -79,8 +117,17 @@ def build(spec: KernelSpec, arch: Arch) -> Build:
         params_bytes=_number(rf"{spec.name}_param_0\[(\d+)\]", ptx, folder),
         registers=_number(r"Used (\d+) registers", log, folder),
         spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
-        host=_build_host(spec, source, nvcc, gxx) if spec.has_host_side else None,
+        host=host,
     )
+
+
+def _check_complete(cubin: Path) -> None:
+    """A checksum would vouch for a file that was cut short as it was written. ELF's tables of
+    segments and sections come last in a cubin, and its header says where they end."""
+    image = cubin.read_bytes()
+    segments, sections, *sizes = struct.unpack_from("<32x2Q6x4H", image.ljust(64, b"\xff"))
+    if len(image) < max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]):
+        raise CompileError(f"nvcc left {cubin.name} unfinished: {toolchain.no_room(cubin.parent)}")
 
 
 def _build_host(
@@ -89,6 +136,7 @@ def _build_host(
     flags = [*_HOST_FLAGS, *spec.host_flags]
 
     def compile_host(folder: Path) -> None:
+        require_compiling(f"the host side of {spec.name}")
         (folder / "kernel.cu").write_text(source)
         includes = _include_flags(toolchain.cuda_headers(nvcc))
         gxx.run([*flags, *includes, "kernel.cu", "-o", "host.so"], folder)
@@ -103,13 +151,7 @@ def _include_flags(extra: Iterable[Path] = ()) -> list[str]:
 
 def _inputs(source: str) -> list[str]:
     """All that the source stands for: itself, the headers of ours that it reaches, and CUTLASS."""
-    texts, seen = [source], set()
-    for text in texts:
-        for header in re.findall(r'#include "(cutlass_conv/[^"]+)"', text):
-            if header not in seen:
-                seen.add(header)
-                texts.append((toolchain.OWN_HEADERS / header).read_text())
-    return [*texts, toolchain.cutlass_version()]
+    return [source, *toolchain.own_headers(source), toolchain.cutlass_version()]
 
 
 def _number(pattern: str, text: str, folder: Path) -> int:

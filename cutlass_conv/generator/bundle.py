@@ -92,7 +92,7 @@ class Bundle:
         if not is_same or record["headers"] != code_digest(toolchain.own_headers(source)):
             raise self.error(
                 f"was made by cutlass-conv {self.manifest['made_by']['cutlass-conv']}, and "
-                f"{spec.name} has changed since: this release ({__version__}) may launch it wrongly",
+                f"{spec.name} has changed since, so this one ({__version__}) cannot launch it",
                 "Install the release that made it, or make it again",
             )
         if spec.has_host_side:

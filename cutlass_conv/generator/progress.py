@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from cutlass_conv.generator import processes
 from cutlass_conv.generator.spec import KernelSpec
 
 T = TypeVar("T")
@@ -42,14 +43,28 @@ def in_parallel(
         _current.position = f"[{place}/{len(specs)}] "
         return work(spec)
 
-    pool = ThreadPoolExecutor(jobs or job_count(max(spec.build_bytes for spec in specs)))
-    try:
+    with build_pool(jobs or job_count(max(spec.build_bytes for spec in specs))) as pool:
         futures = {i: pool.submit(numbered, place, specs[i]) for place, i in enumerate(order, 1)}
         for future in as_completed(futures.values()):
             future.result()  # A failure should not wait for the whole queue.
         return [futures[i].result() for i in range(len(specs))]
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def build_pool(jobs: int) -> Iterator[ThreadPoolExecutor]:
+    """After a failure, the builds that have started finish. After Ctrl-C, they are killed."""
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        try:
+            yield pool
+        except Exception:
+            pool.shutdown(cancel_futures=True)
+            raise
+        pool.shutdown()
+    except (KeyboardInterrupt, SystemExit):
+        with processes.interrupting():
+            pool.shutdown(cancel_futures=True)
+        raise
 
 
 def job_count(bytes_per_job: int) -> int:

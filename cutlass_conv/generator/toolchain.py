@@ -9,13 +9,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from cutlass_conv.errors import CompileError, ToolchainError
+from cutlass_conv.generator import processes
 from cutlass_conv.generator.arch import Arch
 
 OWN_HEADERS = Path(__file__).parent / "include"
@@ -28,6 +31,10 @@ _INSTALL_GXX = "install g++ (apt install g++, or dnf install gcc-c++), or set CX
 _HIDDEN_FLAGS = {"NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"}
 # nvcc splits a path at commas and passes it through a shell. CPATH reaches g++ untouched.
 _AWKWARD_INCLUDE = re.compile(r"-I.*[',\"$`\\]")
+
+# It also hands the shell, in double quotes, its working folder and the folder of g++.
+_SHELL_EXPANDS = re.compile(r'["$`\\]')
+_NO_ROOM = ("No space left on device", "Disk quota exceeded", "File size limit exceeded")
 
 
 @dataclass(frozen=True)
@@ -42,16 +49,11 @@ class Compiler:
         if awkward := [word for word in command if _AWKWARD_INCLUDE.match(word)]:
             folders = [*(word.removeprefix("-I") for word in awkward), env.get("CPATH")]
             env["CPATH"] = os.pathsep.join(filter(None, folders))
-        done = subprocess.run(
-            [word for word in command if word not in awkward],
-            cwd=folder,
-            env=env,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        output = done.stdout + done.stderr
-        if done.returncode == 0:
+        # Scratch files go when the folder does, and their relative path is safe in nvcc's shell.
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            env["TMPDIR"] = Path(scratch).name
+            status, output = processes.run([w for w in command if w not in awkward], folder, env)
+        if status == 0:
             return output
         details = f"{shlex.join(command)}\n{output[:6000]}"
         if "unsupported GNU version" in output:
@@ -60,12 +62,34 @@ class Compiler:
                 f"to its path.\n{details}"
             )
         # nvcc runs its stages through a shell, which reports a signal as 128 more.
-        if done.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             raise CompileError(
                 f"{self.path.name} was killed, most likely for lack of memory: free some, or build "
                 f"fewer kernels at once.\n{details}"
             )
-        raise CompileError(f"{self.path.name} failed with status {done.returncode}:\n{details}")
+        if any(words in output for words in _NO_ROOM) or _is_nearly_full(folder):
+            raise CompileError(f"{self.path.name} failed, and {no_room(folder)}.\n{details}")
+        raise CompileError(f"{self.path.name} failed with status {status}:\n{details}")
+
+
+def no_room(folder: Path) -> str:
+    return (
+        f"the disk that holds {folder} looks full: free some space, or set CUTLASS_CONV_CACHE to "
+        "a folder on another disk"
+    )
+
+
+@contextmanager
+def shell_safe(folder: Path) -> Iterator[Path]:
+    """A folder for nvcc to work in. What is left there ends up in `folder`."""
+    if not _SHELL_EXPANDS.search(str(folder.resolve())):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="cutlass_conv-") as other:
+        _refuse_for_shell(Path(other).resolve(), "set TMPDIR to another folder")
+        yield Path(other)
+        for path in Path(other).iterdir():
+            shutil.move(path, folder)
 
 
 def find_nvcc(arch: Arch | None = None) -> Compiler:
@@ -92,6 +116,7 @@ def find_host_compiler() -> Compiler:
             f"the C++ compiler {wanted!r} was not found, and kernels need it: {_INSTALL_GXX}"
         )
     path = Path(found).absolute()
+    _refuse_for_shell(path, "set CXX to a link to it that has a plainer path")
     if not (version := _version_text(path).partition("\n")[0]):
         raise ToolchainError(f"{path} does not answer as a compiler does: {_INSTALL_GXX}")
     return Compiler(path, version)
@@ -132,7 +157,8 @@ def own_headers(source: str) -> list[str]:
 def cuda_headers(nvcc: Compiler) -> tuple[Path, ...]:
     """The folders that nvcc itself searches. Asking it sees through links and wrapper scripts."""
     host = ["-ccbin", str(find_host_compiler().path)]
-    steps = nvcc.run([*host, "--dryrun", "-E", "-x", "cu", os.devnull], Path(os.sep))
+    with tempfile.TemporaryDirectory() as folder:
+        steps = nvcc.run([*host, "--dryrun", "-E", "-x", "cu", os.devnull], Path(folder))
     lines = re.findall(r"^#\$ (?:SYSTEM_)?INCLUDES=(.*)$", steps, re.MULTILINE)
     words = [word.removeprefix("-I") for line in lines for word in shlex.split(line)]
     return tuple(Path(word).resolve() for word in words if word != "-isystem")
@@ -150,6 +176,16 @@ def cutlass_headers() -> tuple[Path, ...]:
 def cutlass_version() -> str:
     text = (cutlass_headers()[0] / "cutlass" / "version.h").read_text()
     return ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", text))
+
+
+def _refuse_for_shell(path: Path, fix: str) -> None:
+    if found := _SHELL_EXPANDS.search(str(path)):
+        raise ToolchainError(f"nvcc would let a shell interpret the {found[0]} in {path}: {fix}")
+
+
+def _is_nearly_full(folder: Path) -> bool:
+    """nvcc does not always say why it could not write. Its scratch files take a few MB."""
+    return shutil.disk_usage(folder).free < 2**24
 
 
 def _nvcc_candidates() -> Iterator[Path]:

@@ -1,12 +1,14 @@
-"""Kernels ahead of time: built into the cache, or written out as source. Neither needs torch."""
+"""Kernels ahead of time: built into the cache or a bundle, or written as source. With no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from cutlass_conv.errors import ToolchainError
+from cutlass_conv.generator import bundle_writing, toolchain
 from cutlass_conv.generator.arch import Arch, get_arch
-from cutlass_conv.generator.build import Build, build
+from cutlass_conv.generator.build import Build, compiled
 from cutlass_conv.generator.catalogue import catalogue
 from cutlass_conv.generator.progress import in_parallel
 from cutlass_conv.generator.spec import KernelSpec
@@ -25,7 +27,28 @@ def kernels_for(arch: Arch, dtypes: Sequence[DType], passes: Sequence[Pass]) -> 
 
 
 def build_all(specs: Sequence[KernelSpec], arch: Arch, jobs: int | None = None) -> list[Build]:
-    return in_parallel(lambda spec: build(spec, arch), specs, jobs)
+    return in_parallel(lambda spec: compiled(spec, arch), specs, jobs)
+
+
+def check_can_bundle(folder: Path, archs: Iterable[Arch]) -> None:
+    """Ahead of planning, which would otherwise keep to the kernels of a bundle that is in use."""
+    bundle_writing.check_replaceable(folder)
+    for arch in archs:
+        if reason := toolchain.why_no_compiling(arch):
+            raise ToolchainError(f"a bundle cannot be made here: {reason}")
+
+
+def bundle_all(
+    wanted: Mapping[Arch, Iterable[KernelSpec]], folder: Path, simulator: bool, jobs: int | None
+) -> list[Build]:
+    from cutlass_conv.devices.simulator.runtime import portable_library
+
+    kernels = list[tuple[KernelSpec, Build]]()
+    for arch, some in wanted.items():
+        specs = list(dict.fromkeys(some))
+        kernels += zip(specs, build_all(specs, arch, jobs), strict=True)
+    bundle_writing.write(folder, kernels, portable_library() if simulator else None)
+    return [made for _, made in kernels]
 
 
 def sources(specs: Iterable[KernelSpec]) -> dict[str, str]:

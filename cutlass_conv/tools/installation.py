@@ -11,12 +11,11 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from filelock import FileLock
-
 from cutlass_conv import __version__
 from cutlass_conv.errors import DeviceError, ToolchainError
 from cutlass_conv.generator import cache, toolchain
 from cutlass_conv.generator.arch import Arch
+from cutlass_conv.generator.bundle import active_bundle
 
 
 def facts() -> Iterator[tuple[str, str]]:
@@ -32,6 +31,8 @@ def facts() -> Iterator[tuple[str, str]]:
         "driver": _driver,
         "GPU": _gpus,
         "cache": cache_summary,
+        "bundle": _bundle,
+        "compiling": lambda: "off" if toolchain.is_compiling_off() else "on",
     }
     for name, probe in probes.items():
         try:
@@ -73,7 +74,7 @@ def clear_cache() -> int:
     """Returns the number of entries removed. Locks stay, since a build may be waiting on one."""
     entries = cache_entries()
     for folder in entries:
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        with cache.locked(folder):
             shutil.rmtree(folder)
     return len(entries)
 
@@ -85,6 +86,14 @@ def _is_ours(folder: Path) -> bool:
         return set(json.loads((folder / "manifest.json").read_bytes())) == {"version", "sha256"}
     except (OSError, ValueError, TypeError):
         return False
+
+
+def _bundle() -> str:
+    if (bundle := active_bundle()) is None:
+        return "none"
+    counts = (f"{len(names)} for {arch}" for arch, names in bundle.manifest["kernels"].items())
+    release = bundle.manifest["made_by"]["cutlass-conv"]
+    return f"{bundle.folder} (kernels: {', '.join(counts)}; made by {release})"
 
 
 def _package(name: str) -> str:

@@ -92,6 +92,7 @@ def test_a_kernel_that_does_not_fit_is_refused_before_compiling(headers, monkeyp
 def test_each_input_changes_the_keys_that_it_should(headers, monkeypatch):
     def pretend(compiler, arguments, folder):
         (folder / "kernel.ptx").write_text("tiny_param_0[24]")
+        (folder / "kernel.cubin").write_bytes(bytes(64))
         return "Used 8 registers"
 
     monkeypatch.setattr(Compiler, "run", pretend)
@@ -141,6 +142,8 @@ def run_in_empty_home(folder, code):
     unset = {"CUTLASS_CONV_CACHE", "XDG_CACHE_HOME"}
     env = {name: value for name, value in os.environ.items() if name not in unset}
     env |= {"HOME": str(folder), "TMPDIR": str(folder)}
+    # matplotlib and torch.compile make folders of their own when they are imported.
+    env |= dict.fromkeys(("MPLCONFIGDIR", "TORCHINDUCTOR_CACHE_DIR"), f"{folder}-others")
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=folder, env=env, capture_output=True, text=True
     )

@@ -6,17 +6,23 @@ import ctypes
 import os
 import platform
 import re
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from ctypes import c_char, c_uint32, c_uint64, c_void_p
 from functools import cache as remembered
 from pathlib import Path
 
 from cutlass_conv.generator import cache, toolchain
-from cutlass_conv.generator.progress import announce
+from cutlass_conv.generator.build import require_compiling
+from cutlass_conv.generator.bundle import active_bundle
+from cutlass_conv.generator.bundle_writing import SimulatorLibrary
+from cutlass_conv.generator.progress import announce, build_pool
 
 SOURCES = Path(__file__).parent / "native"
+_NATIVE = "-march=native"
+# What a bundle's copy may ask of a CPU. Each is a name in /proc/cpuinfo, and an -m flag.
+_COMMON_FEATURES = {"x86_64": ("avx2", "fma", "f16c", "bmi2", "popcnt")}
 _FLAGS = (
-    *("-std=c++2a", "-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-march=native"),
+    *("-std=c++2a", "-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", _NATIVE),
     *("-fPIC", "-pthread", "-fvisibility=hidden", "-Wno-psabi"),
     # Registers are untyped bits, integers wrap, and nothing reads errno or the exception flags.
     *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
@@ -68,21 +74,38 @@ class Runtime:
 
 @remembered
 def load_runtime() -> Runtime:
+    bundle = active_bundle()
+    bundled = bundle.simulator(_sources(), _host_features().split()) if bundle else None
+    return Runtime(bundled or _compiled(_FLAGS, _host_features()))
+
+
+def portable_library() -> SimulatorLibrary:
+    """The library for a bundle, which has to run on other CPUs than this one."""
+    features = _COMMON_FEATURES.get(platform.machine(), ())
+    flags = [*(flag for flag in _FLAGS if flag != _NATIVE), *(f"-m{name}" for name in features)]
+    return SimulatorLibrary(_compiled(flags, platform.machine()), _sources(), features)
+
+
+def _sources() -> list[str]:
+    return [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
+
+
+def _compiled(flags: Sequence[str], host: str) -> Path:
     gxx = toolchain.find_host_compiler()
-    files = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
 
     def compile_runtime(folder: Path) -> None:
+        require_compiling("the simulator")
         announce("the simulator", 30)
-        units = [path for path in files if path.suffix == ".cpp"]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(lambda unit: gxx.run([*_FLAGS, "-c", unit], folder), units))
+        units = sorted(SOURCES.glob("*.cpp"))
+        with build_pool(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(lambda unit: gxx.run([*flags, "-c", unit], folder), units))
         objects = sorted(folder.glob("*.o"))
         gxx.run(["-shared", "-pthread", *objects, "-o", "simulator.so"], folder)
         for path in objects:
             path.unlink()
 
-    key = [*(path.read_text() for path in files), *_FLAGS, gxx.version, _host_features()]
-    return Runtime(cache.entry("simulator", key, compile_runtime) / "simulator.so")
+    key = [*_sources(), *flags, gxx.version, host]
+    return cache.entry("simulator", key, compile_runtime) / "simulator.so"
 
 
 def _host_features() -> str:
