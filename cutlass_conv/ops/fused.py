@@ -89,7 +89,7 @@ def fused_conv2d(
     tensors = input, weight, scale, bias, residual
     if has_torch_function_variadic(*tensors):
         args = input, weight, bias, stride, padding, dilation, groups
-        named = {"scale": scale, "residual": residual, "activation": activation}
+        named: dict[str, Any] = {"scale": scale, "residual": residual, "activation": activation}
         return handle_torch_function(
             fused_conv2d, tensors, *args, **named, negative_slope=negative_slope
         )
@@ -212,7 +212,7 @@ def _cast_and_call(*args: Any) -> Tensor:
         return FUSED(*cast)
 
 
-def _per_channel(vector: Tensor | None) -> Tensor | None:
+def _per_channel(vector: Tensor | None) -> Any:
     return None if vector is None else vector[:, None, None]
 
 
@@ -259,12 +259,12 @@ def _chained(ctx: Any, saved: tuple, grad: Tensor, sums: Tensor | None) -> Tenso
     return ACTIVATIONS[ctx.activation].chain(grad, point, ctx.slope)
 
 
-def _backward(ctx: Any, grad: Tensor | None) -> tuple:
+def _backward(ctx: Any, grad: Any) -> tuple:
     if grad is None:
         return (None,) * 14
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad
     x, w, scale = saved[:3]
-    sums = convolve(x, w, None, *ctx.geometry, ctx.target) if needs[2] else None
+    sums: Any = convolve(x, w, None, *ctx.geometry, ctx.target) if needs[2] else None
     grad = _chained(ctx, saved, grad, sums)
     for_scale = for_bias = for_x = for_w = None
     if needs[2]:

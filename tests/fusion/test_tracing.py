@@ -12,6 +12,7 @@ from cutlass_conv.nn.fusion.report import Reason
 from tests.fusion.support import Net, assert_same, block, checked, images, steps
 
 BLOCK = ["batch norm relu", "batch norm add relu"]
+OUTSIDE = torch.linspace(-1, 1, 96).view(1, 8, 3, 4).numpy()
 
 
 def on_values(m, x):
@@ -56,6 +57,10 @@ def in_pairs_of_rows(m, x):
     return sum(part.sum() for part in m.inner(x).split(2, dim=2))
 
 
+def with_a_tensor_from_outside(m, x):
+    return m.inner(torch.from_numpy(OUTSIDE)) + x.mean()
+
+
 def with_python_random(m, x):
     return m.inner(x) * (1 + 0 * random.random())
 
@@ -96,6 +101,7 @@ def with_the_last_input(m, x):
         (on_each_image, Reason.SIZES),
         (in_pairs_of_rows, Reason.SIZES),
         (with_autocast, Reason.MODES),
+        (with_a_tensor_from_outside, Reason.OBJECTS),
         (with_a_counter, Reason.STATE),
         (with_a_running_buffer, Reason.STATE),
         (with_the_last_input, Reason.STATE),
@@ -233,6 +239,14 @@ def test_options_other_than_the_examples_run_the_original_forward():
     assert steps(fused) == ["batch norm"]
     for options in ({}, {"negate": True}, {"extra": -x}):
         assert_same(*(functools.partial(m, **options) for m in (fused, model)), x)
+
+
+def test_a_model_with_its_own_call():
+    class Negated(Net):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    assert steps(checked(Negated(lambda m, x: m.bn(m.a(x))))) == ["batch norm"]
 
 
 def test_the_models_own_error_comes_through():

@@ -192,7 +192,7 @@ def written_through_contiguous(m, x):
 def sizes_in_arithmetic(m, x):
     n, _, h, w = x.shape
     y = F.interpolate(m.bn(m.a(x)).relu(), size=(2 * h, w + 1))
-    return m.b(y).flatten(2).reshape(n, 2, -1) / (h * w) + torch.ones(n, 1, 1, device=x.device)
+    return m.b(y).flatten(2).reshape(n, 2, -1) / (h * w) + torch.ones((n, 1, 1), device=x.device)
 
 
 @case("relu", "")

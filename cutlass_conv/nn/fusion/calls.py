@@ -14,6 +14,7 @@ from cutlass_conv.ops.fused import window_of
 
 # The parameters of the calls that are looked into, with their defaults.
 _CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1}
+_DROPOUT = {"input": None, "p": 0.5, "training": True, "inplace": False}
 _PARAMETERS: dict[str, dict[str, Any]] = {
     "conv2d": _CONV | {"groups": 1},
     "conv2d_same": _CONV | {"groups": 1},
@@ -28,9 +29,8 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "leaky_relu": {"input": None, "negative_slope": 0.01, "inplace": False},
     "hardtanh": {"input": None, "min_val": -1.0, "max_val": 1.0, "inplace": False},
     "gelu": {"input": None, "approximate": "none"},
-} | {
-    name: {"input": None, "p": 0.5, "training": True, "inplace": False}
-    for name in ("dropout", "dropout2d")
+    "dropout": _DROPOUT,
+    "dropout2d": _DROPOUT,
 }
 _IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _IN_PLACE_OPERATORS = {f"i{name}": name for name in (*_IN_PLACE, "lshift", "rshift", "matmul")}

@@ -43,5 +43,6 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
         return MethodType(value.__func__, _rebound(value.__self__, memo))
     if isinstance(value, partial):
         keywords = {name: _rebound(item, memo) for name, item in value.keywords.items()}
-        return partial(*(_rebound(item, memo) for item in (value.func, *value.args)), **keywords)
+        args = [_rebound(item, memo) for item in value.args]
+        return partial(_rebound(value.func, memo), *args, **keywords)
     return memo.get(id(value), value)

@@ -170,6 +170,7 @@ def _is_the_only_call(model: nn.Module, inputs: tuple) -> bool:
     """With options or lists, another call than the example's needs the original forward."""
     parameters = inspect.signature(model.forward).parameters.values()
     is_plain = all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters)
+    is_plain = is_plain and type(model).__call__ is nn.Module.__call__
     return is_plain and len(parameters) == len(inputs) and all(map(torch.is_tensor, inputs))
 
 

@@ -65,6 +65,11 @@ class Recorder(TorchFunctionMode):
     def placeholder(self, tensor: Tensor) -> Tensor:
         return self._track(tensor.detach(), self.graph.placeholder(f"input{len(self.graph.nodes)}"))
 
+    def vouch_for(self, call: tuple) -> None:
+        """A tensor of unknown origin is the fault of the caller, not of the module it goes to."""
+        with self.paused():
+            self.argument(_tensors(call))
+
     def hand_over(self, result: Any, callee: str) -> Any:
         """Give the caller a tensor of its own, so that one that the callee keeps can be told."""
         if not isinstance(result, Tensor) or self._owners.get(result) != callee:
@@ -155,11 +160,14 @@ class Recorder(TorchFunctionMode):
                     "get_attr", self._stored[id(value)]
                 )
                 node.meta["example_value"] = _blank(value)
-            if value in self._nodes:
-                return self._nodes[value]
-        elif is_literal(value):
+            if value not in self._nodes:
+                self.refuse(Reason.OBJECTS)
+                self._nodes[value] = self.add(tuple)  # so that only its first user is blamed
+                self._nodes[value].meta["example_value"] = _blank(value)
+            return self._nodes[value]
+        if is_literal(value):
             return value
-        elif type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
+        if type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
             return int(value) if isinstance(value, numbers.Integral) else float(value)
         self.refuse(Reason.OBJECTS)
         return None
@@ -190,7 +198,7 @@ class Recorder(TorchFunctionMode):
     def _shape(self, tensor: Tensor, answer: Any) -> Any:
         """A rank is fixed, and so are the sizes of the model's own tensors."""
         node = self._leaf(tensor)
-        if node is None or node.op == "get_attr":
+        if node.op == "get_attr":
             return answer
         if _has_any_rank(node):
             self.leak()

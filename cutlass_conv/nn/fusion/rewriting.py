@@ -64,7 +64,7 @@ class Rewriter:
         if chain.affine:
             vectors = self.graph.call_function(runtime.fold, (weight, bias, chain.affine))
         settings = window, groups, tuple(chain.ending), channels_last
-        args = input, weight, vectors, chain.residual, *settings
+        args: tuple = input, weight, vectors, chain.residual, *settings
         return self.graph.call_function(runtime.convolve, args)
 
     def _format(self, deciding: list[fx.Node]) -> fx.Node | bool:

@@ -114,13 +114,14 @@ class _Run:
             for key, tensor in _own_tensors(module)
         }
         for name, module in self._modules.items():
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            revert_class(module)
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
             if has_hooks(module):
                 self.found.hooked.append(name)
+            if is_scripted or has_hooks(module):
                 vars(module)["_call_impl"] = partial(self._kept, path_of(name), module._call_impl)
-            vars(module)["forward"] = partial(self._forward, name, module.forward)
+            if not is_scripted:
+                revert_class(module)
+                vars(module)["forward"] = partial(self._forward, name, module.forward)
 
     @property
     def has_symbols(self) -> bool:
@@ -163,6 +164,7 @@ class _Run:
             return self._kept(path_of(name, "forward"), forward, *args, **kwargs)
         if self._recorder is None or self._recorder.is_paused:
             return self._record(name, forward, args, kwargs)
+        self._recorder.vouch_for((args, kwargs))
         return self._recorder.hand_over(self._inline(name, forward, args, kwargs), name)
 
     def _inline(self, name: str, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -205,8 +207,7 @@ class _Run:
             inlined = frozenset(self._inlined)
         finally:
             self._recorder, self._inlined = outer
-        if not self.found.kept.keys() & inlined:
-            recorder.blame_hoarders()
+        recorder.blame_hoarders()
         if not any((r.name, r.signature) == (name, signature) for r in self.found.regions):
             self.found.regions.append(Region(name, signature, recorder.graph, structure, inlined))
         return result
