@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WORKERS ?= auto --maxprocesses 8
 CXX_SOURCES = $(shell find cutlass_conv tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format emitted notebooks
+.PHONY: demo test lint format emitted report notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/cutlass-conv demo
@@ -27,6 +27,12 @@ format: $(VENV)/.dev
 
 emitted: $(VENV)/.dev
 	$(BIN)/cutlass-conv generate --emit emitted
+
+report: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.report
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python notebooks/run.py $(NOTEBOOK_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 Run it from the checkout: python -m benchmarks.host_time
 """
 
+import platform
 import time
 from collections.abc import Callable
 from typing import Any
@@ -65,8 +66,12 @@ def main() -> None:
         with cc.trace() as ran:
             calls["conv2d and its backward"]()
         times = fastest(calls)
-    print(f"Measured on the host, with a stand-in for {device.info.arch.name}.")
-    print("Launches:", ", ".join(launch.kernel for launch in ran.launches), end="\n\n")
+    print(
+        f"CPU time measured on the host ({platform.machine()}, torch {torch.__version__}), through "
+        f"cuda-python\nto a stand-in driver: the best of {ROUNDS} rounds of {CALLS} calls. Forward "
+        f"is one launch, and\nbackward {len(ran.launches) - 1}. The last row includes PyTorch's "
+        "autograd engine.\n"
+    )
     print("| call | µs | times the first |\n|---|---:|---:|")
     for name, micros in times.items():
         print(f"| {name} | {micros:.1f} | {micros / next(iter(times.values())):.2f} |")

@@ -13,7 +13,6 @@ import cutlass_conv as cc
 from cutlass_conv.generator.arch import ARCHS
 from cutlass_conv.generator.build import build
 from cutlass_conv.generator.catalogue import catalogue
-from cutlass_conv.generator.implicit_gemm import ImplicitGemmSpec
 from cutlass_conv.ops.context import binding_for
 from cutlass_conv.problem import DType
 from cutlass_conv.tools.kernel_checks import check_kernel
@@ -60,7 +59,7 @@ def test_kernel_is_exact_and_fits(arch, spec):
     assert made.spill_bytes == 0
     assert made.registers <= spec.registers
     assert spec.shared_bytes <= arch.shared_per_block
-    if isinstance(spec, ImplicitGemmSpec):
+    if spec.family == "implicit_gemm":
         host = ctypes.CDLL(str(made.host))
         assert (host.block_threads(), host.shared_bytes()) == (spec.threads, spec.shared_bytes)
         sass = subprocess.run([CUOBJDUMP, "-sass", made.cubin], capture_output=True, check=True)

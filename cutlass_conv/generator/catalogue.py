@@ -9,6 +9,8 @@ from cutlass_conv.generator.depthwise import depthwise_kernels
 from cutlass_conv.generator.hopper import hopper_kernels
 from cutlass_conv.generator.implicit_gemm import implicit_gemm_kernels
 from cutlass_conv.generator.movement import CopySpec, ReduceSpec
+from cutlass_conv.generator.narrow import narrow_kernels
+from cutlass_conv.generator.rounding import rounding_kernels
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.problem import DType, Pass
 
@@ -18,8 +20,11 @@ _FAMILIES = (hopper_kernels, implicit_gemm_kernels, depthwise_kernels)
 def catalogue(
     arch: Arch, dtypes: Iterable[DType] = DType, passes: Iterable[Pass] = Pass
 ) -> list[KernelSpec]:
-    """The kernels for these types and passes, with the copies and sums that they lean on."""
-    kinds, found = list(passes), list[KernelSpec]()
+    """The kernels for these types and passes, with the copies and sums that they lean on.
+
+    The kernels of reduced-precision layers come with fp32, in which those layers compute.
+    """
+    dtypes, kinds, found = list(dtypes), list(passes), list[KernelSpec]()
     for dtype in dtypes:
         if not implicit_gemm_kernels(arch, dtype, Pass.FPROP):
             continue
@@ -30,4 +35,7 @@ def catalogue(
         if Pass.WGRAD in kinds:
             found.append(ReduceSpec(dtype.storage, dtype.accumulator))
             found.append(ReduceSpec(dtype.accumulator, dtype.storage))
+    if Pass.FPROP in kinds:
+        found += [s for s in narrow_kernels(arch) if getattr(s, "dtype", DType.S8) in dtypes]
+        found += [s for s in rounding_kernels(arch) if DType.F32 in dtypes]
     return list(dict.fromkeys(found))

@@ -87,7 +87,7 @@ def main(arch: str | None, report: Path, quick: bool = False, everything: bool =
 
     failed = [outcome for outcome in results if outcome.failures]
     summary = (
-        f"{len(results) - len(failed)} kernels equal float64 bit for bit on {info.name}, and "
+        f"{len(results) - len(failed)} kernels passed on {info.name}, and "
         f"{len(failed)} failed, in {time.monotonic() - start:.0f} s."
     )
     if skipped := [spec.name for spec in specs if spec not in chosen]:

@@ -41,7 +41,7 @@ def main(arch: str | None, console: Console) -> int:
     with gpu_or_simulator(arch, console) as device, strict(), torch.no_grad():
         torch.manual_seed(0)
         x = zoo.photo().to(device, torch.float16)
-        model, why_random = zoo.pretrained_resnet18()
+        model, why_random = zoo.pretrained_resnet()
         if why_random:
             console.print(f"No network? {why_random}, so the weights are random.", style="yellow")
         model = model.eval().to(device, torch.float16)

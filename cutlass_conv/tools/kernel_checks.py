@@ -17,6 +17,7 @@ from cutlass_conv.planning.plan import Plan
 from cutlass_conv.planning.request import Options
 from cutlass_conv.problem import DType
 from cutlass_conv.tools.exactness import RESULTS, TORCH_TYPES, Case, fp32_as, mismatches, run_case
+from cutlass_conv.tools.quantized_checks import is_quantized, quantized_failures
 
 _NCHW = ("nchw",) * 3
 # Unequal sides, asymmetric filters, and channel counts that end in a partial tile.
@@ -45,14 +46,22 @@ def check_kernel(
     spec: KernelSpec, device: torch.device, info: DeviceInfo, cases: tuple[Case, ...] = CASES
 ) -> tuple[int, list[str]]:
     """How many problems the kernel ran, and a line for each result that was wrong."""
-    count, failures = 0, []
     with override(Options(pinned=frozenset({spec.name}))):
-        for case, results in _reaching(spec, info, cases):
-            found, ran = run_case(case, device, results)
-            if any(launch.kernel == spec.name for launch in ran.launches):
-                count += 1
-                failures += [f"{line}, for {case}" for line in mismatches(case, found)]
-    return count, failures if count else ["no problem reached this kernel"]
+        if is_quantized(spec):
+            runs = list(quantized_failures(spec, device))
+        else:
+            runs = list(_failures(spec, device, info, cases))
+    failures = [line for run in runs for line in run]
+    return len(runs), failures if runs else ["no problem reached this kernel"]
+
+
+def _failures(
+    spec: KernelSpec, device: torch.device, info: DeviceInfo, cases: tuple[Case, ...]
+) -> Iterator[list[str]]:
+    for case, results in _reaching(spec, info, cases):
+        found, ran = run_case(case, device, results)
+        if any(launch.kernel == spec.name for launch in ran.launches):
+            yield [f"{line}, for {case}" for line in mismatches(case, found)]
 
 
 def _reaching(
@@ -83,7 +92,7 @@ def _uses(spec: KernelSpec, info: DeviceInfo, case: Case, result: str) -> bool:
 def kind_of(spec: KernelSpec) -> tuple[object, ...]:
     """Kernels of one kind differ only in their tile, or in which 16-bit type they take."""
     dtype = getattr(spec, "dtype", None)
-    kind = spec.family, getattr(spec, "kind", None), DType.F16 if dtype is DType.BF16 else dtype
+    kind = type(spec), getattr(spec, "kind", None), DType.F16 if dtype is DType.BF16 else dtype
     if isinstance(spec, ImplicitGemmSpec) and spec.dtype.size == 2:
         return (*kind, spec.iterator, spec.strided)
     return kind

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_WEIGHTS = ("timm/resnet18.a1_in1k", "model.safetensors")
 _PATIENCE_SECONDS = 5
 
 
@@ -71,17 +70,18 @@ def prepare(model: nn.Module, x: Tensor) -> None:
     model.eval()
 
 
-def pretrained_resnet18() -> tuple[nn.Module, str | None]:
+def pretrained_resnet(depth: int = 18) -> tuple[nn.Module, str | None]:
     """The model, and why its weights are random if they are."""
-    model = named_model("resnet18")
+    model = named_model(f"resnet{depth}")
+    weights = f"timm/resnet{depth}.a1_in1k", "model.safetensors"
     hub, safetensors = _extra("huggingface_hub"), _extra("safetensors.torch")
     try:
-        if not isinstance(path := hub.try_to_load_from_cache(*_WEIGHTS), str):
+        if not isinstance(path := hub.try_to_load_from_cache(*weights), str):
             # A download retries for minutes, so one short request goes first.
-            hub.get_hf_file_metadata(hub.hf_hub_url(*_WEIGHTS), timeout=_PATIENCE_SECONDS)
-            path = hub.hf_hub_download(*_WEIGHTS)
+            hub.get_hf_file_metadata(hub.hf_hub_url(*weights), timeout=_PATIENCE_SECONDS)
+            path = hub.hf_hub_download(*weights)
     except Exception as error:  # the hub's HTTP client, and so its errors, change between releases
-        return model, f"{_WEIGHTS[0]} could not be downloaded ({type(error).__name__})"
+        return model, f"{weights[0]} could not be downloaded ({type(error).__name__})"
     model.load_state_dict(safetensors.load_file(path))
     return model, None
 

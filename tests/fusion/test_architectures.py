@@ -1,8 +1,6 @@
 """Unedited torchvision and timm models."""
 
-import huggingface_hub as hub
 import pytest
-import safetensors.torch
 import timm
 import torch
 import torchvision
@@ -81,18 +79,12 @@ def test_a_detector_keeps_its_python_and_fuses_the_rest():
 
 
 def resnet50(x):
-    model, weights = torchvision.models.resnet50(), ("timm/resnet50.a1_in1k", "model.safetensors")
-    try:
-        if not isinstance(path := hub.try_to_load_from_cache(*weights), str):
-            hub.get_hf_file_metadata(hub.hf_hub_url(*weights), timeout=5)
-            path = hub.hf_hub_download(*weights)
-    except Exception:  # no network
+    model, why_random = zoo.pretrained_resnet(50)
+    if why_random:
         for name, module in with_statistics(model).named_modules():
             if name.endswith("bn3"):  # as in a trained model, or rounding errors grow in each block
                 module.weight.data *= 0.2
         zoo.prepare(model, x)
-    else:
-        model.load_state_dict(safetensors.torch.load_file(path))
     return model.eval()
 
 

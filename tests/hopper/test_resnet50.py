@@ -1,85 +1,17 @@
 """ResNet-50 at batch 128 in fp16, channels-last, as planned for an H100. Nothing is run."""
 
-from functools import cache
-
 import pytest
-import torch
-import torchvision
 
-from cutlass_conv.ops.geometry import Geometry, make_problem
-from cutlass_conv.planning.choice import choose
-from cutlass_conv.planning.cost import peak_macs
+from benchmarks.planned import BAD_TILES, figures, plan_for, planned, wgmma_share
 from cutlass_conv.planning.plan import Mapped
-from cutlass_conv.planning.request import Request, Task
-from cutlass_conv.planning.views import View, packed_strides
-from cutlass_conv.problem import Axis, DType, Pass, Problem
-from tests.hopper.support import H100, families
-
-
-@cache
-def layers():
-    found = []
-
-    def note(conv, inputs, output):
-        geometry = Geometry(conv.stride, conv.padding, conv.dilation, False, (0, 0), conv.groups)
-        shapes = inputs[0].shape, conv.weight.shape, output.shape
-        found.append(make_problem(*shapes, geometry, DType.F16))
-
-    with torch.device("meta"):
-        model = torchvision.models.resnet50()
-        for module in model.modules():
-            if isinstance(module, torch.nn.Conv2d):
-                module.register_forward_hook(note)
-        model(torch.empty(128, 3, 224, 224))
-    assert len(found) == 53
-    return found
-
-
-def plan_for(problem, kind):
-    h, w = problem.rows, problem.columns
-    shapes = {
-        "x": (problem.n, h.size, w.size, problem.c),
-        "w": (problem.k, h.taps, w.taps, problem.c),
-        "y": (problem.n, h.out, w.out, problem.k),
-    }
-    views = (
-        View(name, slot, problem.dtype, shape, packed_strides(shape))
-        for slot, (name, shape) in enumerate(shapes.items())
-    )
-    return choose(Request((Task(kind, problem, *views),), slots=3), H100)
-
-
-def planned(*kinds):
-    """The image needs no gradient."""
-    return [
-        (problem, plan_for(problem, kind))
-        for kind in kinds
-        for problem in layers()[kind is Pass.DGRAD :]
-    ]
-
-
-def figures(kind):
-    """The useful share of MACs, SM fill weighted by time, and modelled time over the floor."""
-    plans = planned(kind)
-    works = [step.work for _, plan in plans for step in plan.steps]
-    products = [work for work in works if work.macs]
-    rate, bandwidth = peak_macs(DType.F16, H100), H100.arch.bandwidth_tbs * 1e12
-    floor = sum(max(p.macs / rate, p.fewest_bytes / bandwidth) for p, _ in plans)
-    return (
-        sum(problem.macs for problem, _ in plans) / sum(work.macs for work in works),
-        sum(w.fill * w.seconds(H100) for w in products) / sum(w.seconds(H100) for w in products),
-        sum(work.seconds(H100) for work in works) / floor,
-    )
+from cutlass_conv.problem import Axis, Pass, Problem
+from tests.hopper.support import families
 
 
 def test_training_runs_on_few_wgmma_builds():
-    plans = planned(*Pass)
-    on_wgmma = sum(problem.flops for problem, plan in plans if families(plan) == {"hopper"})
-    share = on_wgmma / sum(problem.flops for problem, _ in plans)
-    builds = {kernel for _, plan in plans for kernel in plan.kernels if kernel.family == "hopper"}
-    print(f"{share:.1%} of FLOPs on {len(builds)} sm_90a builds")
+    share, builds = wgmma_share()
     assert share >= 0.85
-    assert len(builds) <= 16
+    assert builds <= 16
 
 
 def test_only_the_stem_copies():
@@ -89,10 +21,14 @@ def test_only_the_stem_copies():
 @pytest.mark.parametrize("kind", Pass)
 def test_each_pass_is_near_its_roofline(kind):
     useful, fill, ratio = figures(kind)
-    print(f"{kind.value}: {useful:.1%} of MACs useful, SM fill {fill:.1%}, {ratio:.2f}x the floor")
     assert useful >= 0.9
     assert fill >= 0.9
     assert ratio <= 1.3
+
+
+@pytest.mark.parametrize("kind", Pass)
+def test_a_bad_tile_misses_those_figures(kind):
+    assert figures(kind, BAD_TILES)[2] > 1.3
 
 
 def test_a_narrow_wgrad_fills_the_gpu_and_its_tiles():

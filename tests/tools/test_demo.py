@@ -63,6 +63,6 @@ def test_cached_weights_are_used_with_no_network(offline, monkeypatch, tmp_path)
     weights, path = zoo.named_model("resnet18").state_dict(), str(tmp_path / "model.safetensors")
     save_file(weights, path)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: path)
-    model, why_random = zoo.pretrained_resnet18()
+    model, why_random = zoo.pretrained_resnet()
     assert why_random is None
     assert torch.equal(model.conv1.weight, weights["conv1.weight"])

@@ -169,7 +169,7 @@ def test_bad_arguments_are_refused():
 
 
 def test_pretrained_resnet18_keeps_its_top_label_in_int8(device):
-    model, why_random = zoo.pretrained_resnet18()
+    model, why_random = zoo.pretrained_resnet()
     if why_random:
         pytest.skip(why_random)
     model, photo = model.eval().to(device), zoo.photo().to(device)
