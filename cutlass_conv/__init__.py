@@ -31,6 +31,7 @@ _EXPORTS = {
     "nn.conversion": ("convert", "conversion_report", "revert"),
     "nn.fusion": ("fuse",),
     "ops.fused": ("fused_conv2d",),
+    "tools.bundling": ("write_bundle",),
     "tools.comparison": ("compare",),
     "tools.explanation": ("explain",),
     "tools.custom_kernels": ("generate_kernel",),

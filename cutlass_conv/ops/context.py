@@ -18,6 +18,7 @@ import torch
 from cutlass_conv.devices.base import Device, Dim3
 from cutlass_conv.errors import FallbackWarning, UnsupportedError
 from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.generator.processes import fork_safe_lock
 from cutlass_conv.planning.plan import Copy
 from cutlass_conv.planning.request import Options
 
@@ -65,7 +66,7 @@ class _State:
 
 state = _State()
 _thread = threading.local()
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _open: dict[str, dict[object, Any]] = {name: {} for name in vars(state)}
 # Operators cannot take objects, so they name a binding. That is how backward finds forward's.
 _bindings: dict[str | int, Binding] = {}

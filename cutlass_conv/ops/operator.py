@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from cutlass_conv.devices.base import DeviceInfo, Launcher
 from cutlass_conv.generator.arch import Arch
+from cutlass_conv.generator.processes import fork_safe_lock
 from cutlass_conv.ops.context import (
     NO_DEVICE,
     Binding,
@@ -44,6 +44,7 @@ OPERATORS: dict[Any, Operator] = {}
 CUDNN_WON = "cuDNN won this call in tune"
 
 _MAX_PLANS = 2048  # for each operator; the oldest goes first
+_IMPOSSIBLE_BYTES = 2**40  # several times the memory of the largest GPU
 _PLAIN = (Tensor, torch.nn.Parameter)
 _has_storage = torch._C._has_storage
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -71,6 +72,16 @@ def view_of(name: str, slot: int, tensor: Tensor, channels_last: bool = True) ->
     is_real = type(tensor) in _PLAIN and not tensor.is_meta
     address = tensor.data_ptr() if is_real else int(tensor.storage_offset()) * tensor.itemsize
     return View(name, slot, DTYPES[tensor.dtype], shape, strides, skew=address % ALIGNMENT)
+
+
+def _check_possible(*tensors: Tensor | None) -> None:
+    """An expanded view takes no memory, but planning would split it into launches without end."""
+    for tensor in tensors:
+        if tensor is not None and (size := tensor.numel() * tensor.itemsize) >= _IMPOSSIBLE_BYTES:
+            raise torch.OutOfMemoryError(
+                f"a tensor of shape {list(tensor.shape)} takes {size / 2**30:.0f} GiB, which no "
+                "GPU holds: check the batch size, padding and stride"
+            )
 
 
 def _laid_out(like: Tensor, result: Tensor | None, layout: tuple[tuple[int, ...], ...]) -> Tensor:
@@ -109,7 +120,7 @@ class Operator(ABC):
 
     def __init__(self) -> None:
         self._plans: dict[tuple, _Prepared] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         LIBRARY.define(self.name + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.cutlass_conv, self.name).default
@@ -127,11 +138,16 @@ class Operator(ABC):
     def fall_back(self, *args: Any) -> Sequence[Tensor | None]:
         """The results according to PyTorch."""
 
+    def checked_request(self, info: DeviceInfo, *args: Any) -> Request:
+        outputs = self.outputs("meta", *args)
+        _check_possible(*args[: self.tensors], *outputs)
+        return self.request(info.arch, outputs, *args)
+
     def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
         """The plan for these arguments, or why there is none. They may be meta tensors."""
         if args[0].dtype not in DTYPES:
             return str(why_unsupported(str(args[0].dtype)))
-        request = self.request(info.arch, self.outputs("meta", *args), *args)
+        request = self.checked_request(info, *args)
         for task in request.tasks:
             if isinstance(task, Task) and (reason := why_unsupported(task.problem, info.arch)):
                 return reason

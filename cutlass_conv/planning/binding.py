@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 from cutlass_conv.devices.base import Address, Buffer, Device, Kernel, Launch, Launcher
 from cutlass_conv.errors import CompileError, DeviceError
 from cutlass_conv.generator.build import Build, build
+from cutlass_conv.generator.processes import fork_safe_lock
 from cutlass_conv.generator.progress import in_parallel
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.planning.arguments import words
@@ -24,7 +24,7 @@ from cutlass_conv.planning.plan import Mapped, Plan, Step
 _FIRST_MARK, _MARK_STEP = 0x7C5A_C3D9_6000, 0x1_0000_0000
 
 _loaded: WeakKeyDictionary[Device, dict[KernelSpec, Kernel]] = WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class RoundedOperator(Operator):
         return Request(tuple(map(_adapted, request.tasks)), request.slots + len(_STATE), options)
 
     def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
-        request = self.request(info.arch, self.outputs("meta", *args), *args)
+        request = self.checked_request(info, *args)
         for problem in (task.problem for task in request.tasks if isinstance(task, Task)):
             if reason := why_unsupported(problem, info.arch) or why_too_large(problem):
                 return reason

@@ -88,7 +88,7 @@ class NarrowConvolution(Operator):
         return Request((Task(Pass.FPROP, problem, x, w, y, epilogue),), slots=6)
 
     def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
-        request = self.request(info.arch, self.outputs("meta", *args), *args)
+        request = self.checked_request(info, *args)
         # Imitating the format in float64 would be far slower than the model that was quantized.
         STORED_AS[args[1].dtype].check_arch(info.arch)
         (task,) = request.tasks
