@@ -72,8 +72,8 @@ def plans() -> Iterator[str]:
     stem = layers()[0]
     issued = sum(step.work.macs for step in plan_for(stem, Pass.FPROP).steps)
     yield f"\nIn training, {share:.1%} of the FLOPs are on `wgmma`, in {builds} builds (counted)."
-    yield f"The stem packs eight taps of four channels into each step, so {stem.macs / issued:.0%} of"
-    yield "its forward MACs are useful (counted)."
+    yield f"The stem packs eight taps of four channels into each step, so {stem.macs / issued:.0%}"
+    yield "of its forward MACs are useful (counted)."
 
 
 def agreement() -> Iterator[str]:
