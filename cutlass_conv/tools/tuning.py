@@ -21,6 +21,7 @@ from cutlass_conv.planning import records
 from cutlass_conv.planning.binding import load_kernels
 from cutlass_conv.planning.choice import candidates
 from cutlass_conv.planning.request import Options, Request, Task
+from cutlass_conv.tools.bench.contest import cudnn_settings
 from cutlass_conv.tools.borrowing import borrowed, skew_of, span_of, usable
 from cutlass_conv.tools.tables import Report, table
 from cutlass_conv.tools.timing import Clock, CudaClock, Failure, rotation, time_calls
@@ -167,7 +168,7 @@ class _Arena:
         self.call, self.clock, self.contests = call, clock, contests
         operands = tuple(make() for make in call.operands if make is not None)
         # cuDNN might take Winograd or FFT, which are not exact even for integers.
-        with torch.backends.cudnn.flags(enabled=False):
+        with cudnn_settings(enabled=False):
             self.exact = call.operator.fall_back(*self._arguments([t.double() for t in operands]))
         written = sum(task.output.span for task in call.request.tasks)
         self.sets = rotation(operands, clock.cache_bytes, written)

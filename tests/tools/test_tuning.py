@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -203,3 +204,15 @@ def test_a_version_1_record_is_understood(layer, tmp_path, route, is_taken):
     content = stored(gpu="simulator (sm_80)", arch="sm_80", sm_count=108, winners={key: route})
     (tmp_path / "tuning-v1-simulator_sm_80-108sm.json").write_bytes(content)
     assert (convolution_kernel(*layer) == FAVOURITE) == is_taken
+
+
+def test_it_works_with_the_per_operator_tf32_setting(layer, request):
+    conv = torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, conv, "fp32_precision", conv.fp32_precision))
+    conv.fp32_precision = "ieee"
+    report = cc.tune(*layer, most=2, clock=TableClock())
+    assert len(report.contests[0].seconds) == 2
+    assert (torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision) == (
+        True,
+        "ieee",
+    )
