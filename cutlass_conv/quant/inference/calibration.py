@@ -21,11 +21,16 @@ from cutlass_conv.problem import Axis, Problem
 from cutlass_conv.quant.inference.encoding import Encoding, encoding_of
 from cutlass_conv.quant.inference.layers import FloatConv2d, NarrowConv2d
 from cutlass_conv.quant.inference.observation import input_peaks
+from cutlass_conv.quant.inference.trained import as_trained
+from cutlass_conv.quant.modules import QuantConv2d
 
 # The attribute that says why a layer was not quantized. It is copied and pickled with its layer.
 _REASON = "_why_floating_point"
 # Where the `_conv_forward` of a layer that only convolves may come from.
-_PLAIN_MODULES = (nn.Conv2d.__module__, FloatConv2d.__module__, "cutlass_conv.nn.modules")
+_PLAIN_MODULES = (
+    *(kind.__module__ for kind in (nn.Conv2d, FloatConv2d, QuantConv2d)),
+    "cutlass_conv.nn.modules",
+)
 # Their hooks work out a weight, which a quantized layer already has.
 _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 
@@ -42,6 +47,7 @@ def calibrate(
     Each layer's input scale comes from the largest value that it meets in `batches`. A batch is a
     tensor, a tuple or list that starts with the model's inputs, or a mapping of keyword arguments.
     `include(name, module)` chooses among the layers, and `calibration_report` says what was done.
+    A `QuantConv2d` gives its rounded weight and its input's range. Its other stages are dropped.
 
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
     >>> type(calibrate(model, [torch.randn(4, 3, 9, 9)])[0]).__name__
@@ -150,8 +156,11 @@ def _missing_range(peak: float | None) -> str | None:
 
 def _quantized(name: str, layer: Any, peak: float, dtype: torch.dtype) -> NarrowConv2d:
     """The new layer keeps the old one's forward hooks, and what the model stored on it."""
+    weight = None
+    if isinstance(layer, QuantConv2d):
+        weight, peak = as_trained(layer, peak)
     try:
-        made = NarrowConv2d(layer, peak, dtype)
+        made = NarrowConv2d(layer, peak, dtype, weight=weight)
     except ValueError as error:
         raise ValueError(f"cannot quantize layer {name!r}: {error}") from None
     for key, hook in list(layer._forward_pre_hooks.items()):

@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 class NarrowConv2d(nn.Module):
     """`conv` frozen in int8 or fp8, for inputs that stay within `input_peak` of zero.
 
+    `weight` takes the place of `conv`'s own.
+
     >>> layer = NarrowConv2d(nn.Conv2d(8, 16, 3), input_peak=4.0, dtype=torch.int8)
     >>> layer(torch.randn(1, 8, 5, 5)).shape
     torch.Size([1, 16, 3, 3])
@@ -33,9 +35,16 @@ class NarrowConv2d(nn.Module):
     input_scale: Tensor
     bias: Tensor | None
 
-    def __init__(self, conv: nn.Conv2d, input_peak: float, dtype: torch.dtype = torch.int8) -> None:
+    def __init__(
+        self,
+        conv: nn.Conv2d,
+        input_peak: float,
+        dtype: torch.dtype = torch.int8,
+        *,
+        weight: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        encoding, weight = encoding_of(dtype), conv.weight.detach()
+        encoding, weight = encoding_of(dtype), (conv.weight if weight is None else weight).detach()
         bias = None if conv.bias is None else conv.bias.detach().to(torch.float32, copy=True)
         if not 0 < input_peak <= torch.finfo(torch.float32).max:
             raise ValueError(f"input_peak must be positive and finite, got {input_peak}")

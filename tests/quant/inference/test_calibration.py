@@ -182,3 +182,19 @@ def test_pretrained_resnet18_keeps_its_top_label_in_int8(device):
     assert sum(name.startswith("mma_fprop_s8") for name in kernels(ran)) == 20
     assert found.argmax() == wanted.argmax()
     assert torch.cosine_similarity(found - found.mean(), wanted - wanted.mean()) > 0.95
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_layer_trained_at_reduced_precision_keeps_its_weight_and_its_range(is_dynamic):
+    conv, plain, x = nn.Conv2d(8, 4, 3), nn.Conv2d(8, 4, 3), torch.randn(1, 8, 5, 5)
+    conv.weight.data.uniform_(-0.3, 0.3)
+    steps = (conv.weight * 16).round() / 16
+    plain.load_state_dict({"weight": steps, "bias": conv.bias})
+    formats = cc.quant.FixedPoint(8, 5), cc.quant.FixedPoint(4, 4)
+    if is_dynamic:
+        formats = [cc.quant.DynamicFixedPoint(format.bits) for format in formats]
+    cc.convert(conv, precision=cc.quant.Precision(input=formats[0], weight=formats[1]))
+    conv(torch.full_like(x, 3))
+    result = calibrate(conv, [10 * x])
+    assert type(result) is NarrowConv2d
+    assert torch.equal(result(10 * x), expected(plain, 10 * x, 127 / 32, INT8))
