@@ -1,6 +1,7 @@
 """The fused module as an object."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -124,3 +125,19 @@ def test_bad_input():
         fuse(fused, images())
     with pytest.raises(ValueError, match="lazy"):
         fuse(nn.LazyConv2d(8, 3), images())
+
+
+@pytest.mark.parametrize("wiring", [accumulated_into_the_input, on_values])
+def test_a_replica_of_data_parallel_uses_its_own_weights(wiring, monkeypatch):
+    def broadcast(tensors, devices, detach=False):
+        return [[tensor.detach().clone() for tensor in tensors] for _ in devices]
+
+    replicating = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(replicating, "_broadcast_coalesced_reshape", broadcast)
+    model = Net(wiring, inner=block())
+    fused = fuse(model, images() + 1, cuda_graph=wiring is not on_values)
+    replica = replicating.replicate(fused, [0, 1])[1]
+    for tensor in fused.parameters():
+        tensor.data.zero_()
+    assert_same(replica, model, images() + 1)
+    assert replica._replayer is None

@@ -49,7 +49,9 @@ class FusedLayer(nn.Module):
             parts = input.movedim(1, 3).unflatten(3, (groups, channels))
             input = _packed(parts, padded).flatten(3).movedim(3, 1)
         # `Module.__getattr__` would take a microsecond for each of these.
-        weight: Any = self._parameters["weight"]
+        weight: Any = self._parameters.get("weight")
+        if weight is None:  # a replica of `DataParallel` holds it as a plain attribute
+            weight = self.weight
         vectors = self._buffers["scale"], self._buffers["bias"]
         return convolve(
             input, weight, vectors, residual, self.window, groups, self.ending, channels_last

@@ -77,6 +77,8 @@ class FusedModule(nn.Module):
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if self._whole is None:
+            if "_is_replica" in vars(self):
+                self._adopt_shortcuts()
             return self.model(*args, **kwargs)
         signature, tensors = signature_of(args, kwargs)
         expected, program = self._whole
@@ -105,6 +107,18 @@ class FusedModule(nn.Module):
             )
         self._drop_graphs()
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _replicate_for_data_parallel(self) -> FusedModule:
+        """A replica's weights last for one call, so no graph may hold their addresses."""
+        replica = super()._replicate_for_data_parallel()
+        replica._replayer = None
+        return replica
+
+    def _adopt_shortcuts(self) -> None:
+        """Those that a replica was made with lead to the original's weights, on another GPU."""
+        for module in self.model.modules():
+            if isinstance(old := vars(module).get("forward"), Shortcut):
+                vars(module)["forward"] = Shortcut(self, module, old.programs, old.settings)
 
     def _drop_graphs(self) -> None:
         self._replayer = self._replayer and Replayer()
