@@ -20,7 +20,7 @@ from cutlass_conv.quant.scales import UNSET, Keeper, moved, unset_scales
 
 SCALES_VERSION = 1  # of what `scales` means in a checkpoint
 _BUFFERS = ("scales", "scales_version")
-_ATTRIBUTES = ("_precision", "_counts", "_known", "_agreed")
+_ATTRIBUTES = ("_precision", "_counts", "_known", "_agreed", "_spare")
 _PENDING, _SETTLED = 0, 1
 
 
@@ -60,6 +60,9 @@ class QuantConv2d(nn.Conv2d):
     # The stages whose scales the host knows to be set, and those that DDP's ranks have agreed on.
     _known: frozenset[Stage]
     _agreed: frozenset[Stage]
+    # The scales as they were first set. DDP overwrites the buffer with the first rank's, which may
+    # never have run this layer.
+    _spare: Tensor
 
     def __init__(self, *args: Any, precision: Precision, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,7 +77,8 @@ class QuantConv2d(nn.Conv2d):
         """A stage that stays dynamic keeps its range. The counts start again."""
         check_precision(precision)
         device = next(self.parameters(), torch.empty(0)).device
-        old, known = self._buffers.get("scales"), vars(self).get("_known", frozenset())
+        old = self._held_scales() if "scales" in self._buffers else None
+        known = vars(self).get("_known", frozenset())
         self.drop_precision()
         self._precision, self._agreed = precision, frozenset()
         self._known = known.intersection(precision.dynamic)
@@ -84,6 +88,7 @@ class QuantConv2d(nn.Conv2d):
             for stage in precision.dynamic if old is not None else ():
                 assert old is not None
                 scales[stage] = old[stage]
+            self._spare = scales.clone()
             self.register_buffer("scales", scales)
             self.register_buffer("scales_version", scales.new_full((), SCALES_VERSION))
 
@@ -99,7 +104,7 @@ class QuantConv2d(nn.Conv2d):
         if "scales" in self._buffers:
             self.scales.fill_(UNSET)
             self.scales_version.fill_(SCALES_VERSION)
-            self._known = frozenset()
+            self._known, self._spare = frozenset(), unset_scales(self.scales.device)
             self._settle_counts()
 
     def reset_parameters(self) -> None:
@@ -108,7 +113,7 @@ class QuantConv2d(nn.Conv2d):
 
     def dynamic_formats(self) -> dict[str, FixedPoint | None]:
         """What each dynamic stage rounds to now, if its scale is set. This waits for the GPU."""
-        scales = self.scales.tolist() if self.precision.dynamic else []
+        scales = self._held_scales().tolist() if self.precision.dynamic else []
         return {
             name_of(stage): None if scales[stage] == UNSET else format.at(int(scales[stage]))
             for stage, format in self.precision.dynamic.items()
@@ -144,6 +149,11 @@ class QuantConv2d(nn.Conv2d):
         counts = self._counts[_PENDING if self.training else _SETTLED]
         return Keeper(self.precision, device, self, counts)
 
+    def _held_scales(self) -> Tensor:
+        """A copy, in which no scale that this layer has set is missing."""
+        scales = self.scales.int()
+        return torch.where(scales == UNSET, self._spare.to(scales.device), scales)
+
     def _settle_counts(self) -> None:
         self._counts[_SETTLED] += self._counts[_PENDING]
         self._counts[_PENDING] = 0
@@ -155,6 +165,8 @@ class QuantConv2d(nn.Conv2d):
         self._counts = _no_counts(device) if was_meta else self._counts.to(device)
         if was_meta:
             self.reset_scales()
+        elif self.precision.dynamic:
+            self._spare = self._spare.to(device)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -174,7 +186,7 @@ class QuantConv2d(nn.Conv2d):
             return None
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._settle_counts()
-        self._known = frozenset()
+        self._known, self._spare = frozenset(), self.scales.to(torch.int32, copy=True)
         if not self.scales.is_meta:
             scales = self.scales.tolist()
             self._known = frozenset(s for s in self.precision.dynamic if scales[s] != UNSET)
@@ -230,7 +242,7 @@ def update_scales(model: nn.Module, group: dist.ProcessGroup | None = None) -> N
     if not layers:
         return
     device = layers[0].scales.device
-    scales = torch.stack([layer.scales.to(device, torch.int32) for layer in layers])
+    scales = torch.stack([layer._held_scales().to(device) for layer in layers])
     counts = torch.stack([layer._counts[_PENDING].to(device) for layer in layers])
     if dist.is_available() and dist.is_initialized():
         if group is None and isinstance(model, DistributedDataParallel):

@@ -59,7 +59,7 @@ class Keeper:
         if layer is None:
             scales, doubtful, is_first = unset_scales(self.device), list(stages), False
         else:
-            scales = layer.scales.to(self.device, torch.int32, copy=True)
+            scales = layer._held_scales().to(self.device)
             # Every rank has one first call in step, whatever checkpoint or dry run it had before.
             is_first = self.ranks is not None and not layer._agreed.issuperset(stages)
             doubtful = [stage for stage in stages if is_first or stage not in layer._known]
@@ -72,6 +72,7 @@ class Keeper:
                 dist.all_reduce(scales, dist.ReduceOp.MAX, self.ranks)
                 layer._agreed |= frozenset(stages)
             layer.scales.copy_(scales)
+            layer._spare = scales.clone()
             layer._known |= frozenset(stages if measure else ())
         return scales
 

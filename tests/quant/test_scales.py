@@ -202,3 +202,28 @@ def test_ddp_ranks_hold_equal_scales(tmp_path, monkeypatch):
     torch.multiprocessing.spawn(_rank, (tmp_path,), nprocs=2)
     expected = [(4, 1), (4, 1), (4, 1), (8, 1), (8, 1), (4, 1)]
     assert [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)] == [expected] * 2
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x, index):
+        return self[index](x)
+
+
+def _rank_with_its_own_branch(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    layers, outputs = Branches([identity(), identity()]), []
+    model = nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
+    for _ in range(2):
+        y = model(torch.full((1, 1, 1, 1), [3.0, 6.0][rank]), rank)
+        y.sum().backward()
+        outputs.append(y.item())
+    quant.update_scales(model)
+    torch.save((outputs, [range_of(layer) for layer in layers]), f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_a_scale_survives_the_broadcast_of_a_rank_that_has_not_set_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(_rank_with_its_own_branch, (tmp_path,), nprocs=2)
+    found = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    assert found == [([3, 3], [4, 8]), ([6, 6], [4, 8])]
