@@ -90,9 +90,8 @@ def _general(spec: KernelSpec, arch: Arch) -> Iterator[KernelSpec]:
             dtype = math_type(TORCH_TYPES[dtype], arch)
         family = implicit_gemm_kernels(arch, dtype, spec.kind)
         plain = [one for one in family if one.iterator is Walk.OPTIMIZED]
-        yield from [one for one in family if one.iterator is Walk.ANALYTIC] or [
-            plain[len(plain) // 2]
-        ]
+        analytic = [one for one in family if one.iterator is Walk.ANALYTIC]
+        yield from analytic or [plain[len(plain) // 2]]  # any plain wgrad kernel is general
         helpers = catalogue(arch, [dtype], [spec.kind])
         yield from (one for one in helpers if isinstance(one, (CopySpec, ReduceSpec)))
 
@@ -141,7 +140,9 @@ def _calls(name: str, dtype: torch.dtype, usage: Usage) -> Iterator[tuple[nn.Mod
         "input_size", (3, _DEFAULT_SIZE, _DEFAULT_SIZE)
     )
     sizes = [(size, size) for size in usage.sizes] or [tuple(own_size)]
-    forms = [(fuse(model, torch.zeros(1, channels, *sizes[0])), False)] if usage.fused else []
+    forms = list[tuple[nn.Module, bool]]()
+    if usage.fused:
+        forms.append((fuse(model, torch.zeros(1, channels, *sizes[0])), False))
     has_backward = any(kind is not Pass.FPROP for kind in usage.passes)
     forms.append((convert(model, channels_last=usage.channels_last), has_backward))
     for (form, goes_back), batch, size in product(forms, usage.batches, sizes):

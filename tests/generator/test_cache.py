@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -89,9 +90,9 @@ def test_others_may_not_write_an_entry_but_may_read_it_from_a_shared_cache(root)
 
 
 def test_racing_threads_make_one_whole_entry(tmp_path):
-    start = threading.Barrier(6)
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(race, [start] * 6, [tmp_path / "tally"] * 6))
+    start = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(race, [start] * 8, [tmp_path / "tally"] * 8))
     assert (tmp_path / "tally").read_text() == "x"
 
 
@@ -142,6 +143,9 @@ DAMAGE = {
     "manifest cut": lambda folder: os.truncate(folder / "manifest.json", 20),
     "manifest binary": lambda folder: (folder / "manifest.json").write_bytes(b"\xff\0\xfe"),
     "manifest a list": lambda folder: (folder / "manifest.json").write_text("[]"),
+    "manifest hollow": lambda folder: (folder / "manifest.json").write_text('{"sha256": {}}'),
+    "others can write it": lambda folder: folder.chmod(0o757),
+    "others can write a file": lambda folder: (folder / "a").chmod(0o646),
     "now a file": lambda folder: shutil.rmtree(folder) or folder.touch(),
     "cache removed": lambda folder: shutil.rmtree(folder.parent),
 }
@@ -151,6 +155,8 @@ DAMAGE = {
 def test_a_damaged_entry_is_made_again(damage):
     folder = cache.entry("k", ["1"], fill)
     DAMAGE[damage](folder)
+    with pytest.raises(AssertionError, match="made again"):
+        cache.entry("k", ["1"], never)
     assert cache.entry("k", ["1"], fill) == cache.entry("k", ["1"], never) == folder
     assert contents(folder) == ("first", "second")
 
@@ -178,6 +184,43 @@ def test_an_unwritable_cache_warns_once_and_builds_privately(root, monkeypatch):
     (private,), (warning,) = {folder.parent for folder in folders}, seen
     assert stat.S_IMODE(private.stat().st_mode) == 0o700
     assert all(str(part) in str(warning.message) for part in (root, private, "CUTLASS_CONV_CACHE"))
+
+
+def test_entries_in_a_cache_that_others_can_write_are_not_used(root):
+    planted = cache.entry("k", ["1"], fill)
+    root.chmod(0o1777)
+    with pytest.warns(UserWarning, match=r"other users can write it.*get executed.*chmod"):
+        assert cache.entry("k", ["1"], fill).parent != planted.parent
+
+
+@pytest.mark.parametrize(
+    ("owner", "group", "mode", "reason"),
+    [
+        (1000, 1000, 0o700, None),
+        (0, 0, 0o755, None),
+        (1001, 1000, 0o700, "it belongs to user 1001"),
+        (1000, 1000, 0o775, None),
+        (1000, 50, 0o775, "other users can write it"),
+        (1000, 1000, 0o757, "other users can write it"),
+    ],
+)
+def test_whose_files_are_trusted(owner, group, mode, reason, monkeypatch):
+    user = SimpleNamespace(pw_name="me", pw_uid=1000, pw_gid=1000)
+    groups = {1000: "me", 50: "staff"}
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(cache.pwd, "getpwuid", lambda _: user)
+    monkeypatch.setattr(
+        cache.grp, "getgrgid", lambda i: SimpleNamespace(gr_name=groups[i], gr_mem=[])
+    )
+    found = SimpleNamespace(st_uid=owner, st_gid=group, st_mode=mode)
+    assert cache._why_not_private(SimpleNamespace(stat=lambda: found)) == reason
+
+
+@pytest.mark.parametrize("name", ["../k", "a/b", ".k", "k*", ""])
+def test_a_name_cannot_leave_the_cache(name, tmp_path):
+    with pytest.raises(ValueError, match="letters, digits"):
+        cache.entry(name, ["1"], never)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.filterwarnings("error")
