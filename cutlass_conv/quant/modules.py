@@ -20,7 +20,7 @@ from cutlass_conv.quant.scales import UNSET, Keeper, moved, unset_scales
 
 SCALES_VERSION = 1  # of what `scales` means in a checkpoint
 _BUFFERS = ("scales", "scales_version")
-_ATTRIBUTES = ("_precision", "_counts", "_known", "_agreed", "_spare")
+_ATTRIBUTES = ("_precision", "_counts", "_replica_counts", "_known", "_agreed", "_spare")
 _PENDING, _SETTLED = 0, 1
 
 
@@ -57,6 +57,7 @@ class QuantConv2d(nn.Conv2d):
     # Counts that `update_scales` has yet to see, then all others. They are no buffer, since DDP
     # would overwrite each rank's with the first's.
     _counts: Tensor
+    _replica_counts: list[Tensor]  # on the other GPUs of `DataParallel`, whose replicas share it
     # The stages whose scales the host knows to be set, and those that DDP's ranks have agreed on.
     _known: frozenset[Stage]
     _agreed: frozenset[Stage]
@@ -82,7 +83,7 @@ class QuantConv2d(nn.Conv2d):
         self.drop_precision()
         self._precision, self._agreed = precision, frozenset()
         self._known = known.intersection(precision.dynamic)
-        self._counts = _no_counts(device)
+        self._counts, self._replica_counts = _no_counts(device), []
         if precision.dynamic:
             scales = unset_scales(device)
             for stage in precision.dynamic if old is not None else ():
@@ -121,7 +122,7 @@ class QuantConv2d(nn.Conv2d):
 
     def saturation(self, reset: bool = False) -> dict[str, Saturation]:
         """For each rounded stage, since the last reset. This waits for the GPU."""
-        rows = self._counts.sum(0).tolist()
+        rows = self._collected_counts().sum(0).tolist()
         if reset:
             self._counts[_SETTLED] = -self._counts[_PENDING]
         return {
@@ -144,7 +145,11 @@ class QuantConv2d(nn.Conv2d):
         return self.conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _keeper(self, device: torch.device) -> Keeper:
-        if self._counts.device != device:  # a replica, or parameters that were assigned
+        if self._counts.device != device and "_is_replica" in vars(self):
+            if all(counts.device != device for counts in self._replica_counts):
+                self._replica_counts.append(_no_counts(device))
+            self._counts = next(one for one in self._replica_counts if one.device == device)
+        elif self._counts.device != device:  # parameters were assigned
             self._counts = _no_counts(device)
         counts = self._counts[_PENDING if self.training else _SETTLED]
         return Keeper(self.precision, device, self, counts)
@@ -154,12 +159,20 @@ class QuantConv2d(nn.Conv2d):
         scales = self.scales.int()
         return torch.where(scales == UNSET, self._spare.to(scales.device), scales)
 
+    def _collected_counts(self) -> Tensor:
+        for counts in self._replica_counts:
+            self._counts += counts.to(self._counts.device)
+            counts.zero_()
+        return self._counts
+
     def _settle_counts(self) -> None:
-        self._counts[_SETTLED] += self._counts[_PENDING]
-        self._counts[_PENDING] = 0
+        counts = self._collected_counts()
+        counts[_SETTLED] += counts[_PENDING]
+        counts[_PENDING] = 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        was_meta = self._counts.is_meta
+        was_meta = self._collected_counts().is_meta
+        self._replica_counts = []
         super()._apply(fn, recurse)
         device = fn(self._counts).device
         self._counts = _no_counts(device) if was_meta else self._counts.to(device)
@@ -243,7 +256,7 @@ def update_scales(model: nn.Module, group: dist.ProcessGroup | None = None) -> N
         return
     device = layers[0].scales.device
     scales = torch.stack([layer._held_scales().to(device) for layer in layers])
-    counts = torch.stack([layer._counts[_PENDING].to(device) for layer in layers])
+    counts = torch.stack([layer._collected_counts()[_PENDING].to(device) for layer in layers])
     if dist.is_available() and dist.is_initialized():
         if group is None and isinstance(model, DistributedDataParallel):
             group = model.process_group

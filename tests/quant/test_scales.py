@@ -227,3 +227,16 @@ def test_a_scale_survives_the_broadcast_of_a_rank_that_has_not_set_it(tmp_path, 
     torch.multiprocessing.spawn(_rank_with_its_own_branch, (tmp_path,), nprocs=2)
     found = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     assert found == [([3, 3], [4, 8]), ([6, 6], [4, 8])]
+
+
+def test_overflows_on_the_other_gpus_of_data_parallel_count():
+    layer = identity()
+    feed(layer, 0.75)
+    for _ in range(2):
+        replica = layer._replicate_for_data_parallel()
+        replica.weight, replica.bias = layer.weight.detach(), None
+        replica._counts = layer._counts.to("meta")  # on another device than the input
+        feed(replica, 5.0, 0.25)
+    assert layer.saturation()["input"] == quant.Saturation(overflowed=2, seen=5)
+    quant.update_scales(layer)
+    assert (range_of(layer), layer.saturation()["input"].seen) == (2, 5)
