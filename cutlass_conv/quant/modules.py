@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -168,7 +169,7 @@ class QuantConv2d(nn.Conv2d):
     def _settle_counts(self) -> None:
         counts = self._collected_counts()
         counts[_SETTLED] += counts[_PENDING]
-        counts[_PENDING] = 0
+        counts[_PENDING].zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         was_meta = self._collected_counts().is_meta
@@ -262,14 +263,25 @@ def update_scales(model: nn.Module, group: dist.ProcessGroup | None = None) -> N
             group = model.process_group
         dist.all_reduce(scales, dist.ReduceOp.MAX, group)
         dist.all_reduce(counts, dist.ReduceOp.SUM, group)
-    rates = [
-        [getattr(layer.precision.dynamic.get(stage), "max_overflow_rate", 0) for stage in Stage]
-        for layer in layers
-    ]
-    limits = torch.tensor(rates, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+    limits = _limits(layers, device)
     for layer, row in zip(layers, moved(scales, counts, limits), strict=True):
         layer.scales.copy_(row)
         layer._settle_counts()
+
+
+def _limits(layers: list[QuantConv2d], device: torch.device) -> Tensor:
+    """Filled in on the device, since a CUDA graph cannot capture a copy from pageable memory."""
+    rates = {
+        (row, stage): format.max_overflow_rate
+        for row, layer in enumerate(layers)
+        for stage, format in layer.precision.dynamic.items()
+    }
+    usual = statistics.mode(rates.values())
+    limits = torch.full((len(layers), len(Stage)), usual, dtype=torch.float64, device=device)
+    for place, rate in rates.items():
+        if rate != usual:
+            limits[place].fill_(rate)
+    return limits
 
 
 def _layers(model: nn.Module) -> dict[str, QuantConv2d]:

@@ -6,6 +6,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_conv import quant
 from cutlass_conv.quant import DynamicFixedPoint, FixedPoint, Precision, QuantConv2d
@@ -240,3 +241,28 @@ def test_overflows_on_the_other_gpus_of_data_parallel_count():
     assert layer.saturation()["input"] == quant.Saturation(overflowed=2, seen=5)
     quant.update_scales(layer)
     assert (range_of(layer), layer.saturation()["input"].seen) == (2, 5)
+
+
+def test_each_layer_has_its_own_limit():
+    formats = [DynamicFixedPoint(8, max_overflow_rate=rate) for rate in (0.1, 0.3, 0.1)]
+    layers = nn.ModuleList(identity(format=format) for format in formats)
+    for layer in layers:
+        feed(layer, 0.75)
+        feed(layer, 5.0, 0.75, 0.75, 0.75)
+    quant.update_scales(layers)
+    assert [range_of(layer) for layer in layers] == [2, 1, 2]
+
+
+def test_an_update_touches_no_host_memory_so_a_cuda_graph_can_hold_it():
+    devices = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            devices.update(arg.device.type for arg in args if isinstance(arg, torch.Tensor))
+            return func(*args, **(kwargs or {}))
+
+    precision = Precision(input=D8, output=DynamicFixedPoint(8, max_overflow_rate=0.5))
+    layer = QuantConv2d(1, 1, 1, precision=precision, device="meta")
+    with Watch():
+        quant.update_scales(layer)
+    assert devices == {"meta"}
