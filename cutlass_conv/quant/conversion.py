@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ def resolve(
             raise TypeError(f"the keys of precision must be names of modules, got {key!r}")
         if value is not None:
             check_precision(value)
+    _check_unfused(model, table)
     wanted = set(layers)
     named = [pair for pair in model.named_modules(remove_duplicate=False) if pair[1] in wanted]
     found: dict[nn.Module, Precision | None] = {}
@@ -57,6 +59,21 @@ def resolve(
         if not isinstance(layer, nn.Conv2d) and name in table and isinstance(precision, Mapping):
             raise ValueError(f"{name!r} is a {type(layer).__name__}: only Conv2d takes a precision")
     return found
+
+
+def _check_unfused(model: nn.Module, table: Mapping[str, Precision | None]) -> None:
+    """A fused module never calls the layers that it was made from, even those that it keeps."""
+    for name, module in model.named_modules():
+        if not getattr(type(module), "ignores_precision", False):
+            continue
+        around = [key for key in table if not key or f"{name}.".startswith(f"{key}.")]
+        inside = [key for key in table if not name or key.startswith(f"{name}.")]
+        if any(table[key] for key in (*sorted(around, key=len)[-1:], *inside)):
+            warnings.warn(
+                f"{name or 'the model'} is fused, so its convolutions do not round: give the "
+                "original model a precision, and then fuse it",
+                stacklevel=4,
+            )
 
 
 def quantize_layer(layer: nn.Conv2d, precision: Precision) -> None:

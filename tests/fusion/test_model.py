@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pickle
+import warnings
 
 import pytest
 import safetensors.torch
@@ -141,3 +142,14 @@ def test_a_replica_of_data_parallel_uses_its_own_weights(wiring, monkeypatch):
         tensor.data.zero_()
     assert_same(replica, model, images() + 1)
     assert replica._replayer is None
+
+
+def test_a_precision_holds_if_given_before_fusing_and_draws_a_warning_after():
+    precision = cc.quant.Precision(input=cc.quant.FixedPoint(4, 1))
+    rounded = cc.convert(block(), precision=precision)
+    assert_same(fuse(rounded, images()), rounded, images())
+    with pytest.warns(UserWarning, match="the model is fused, so its convolutions do not round"):
+        cc.convert(fuse(block(), images()), precision=precision)
+    model = nn.Sequential(fuse(block(), images()), nn.Conv2d(8, 8, 1))
+    with warnings.catch_warnings(action="error"):
+        cc.convert(model, precision={"1": precision})

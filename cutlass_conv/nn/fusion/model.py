@@ -59,6 +59,7 @@ class FusedModule(nn.Module):
     """`layers` holds the fused convolutions, and `model` what is still needed of the original."""
 
     report: FusionReport
+    ignores_precision = True  # `convert` warns of that
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
