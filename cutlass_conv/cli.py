@@ -13,6 +13,7 @@ from cutlass_conv import errors
 from cutlass_conv.generator.arch import ARCHS, get_arch
 from cutlass_conv.problem import DType, Pass
 from cutlass_conv.tools import generation, installation
+from cutlass_conv.tools.bench.command import command as bench
 from cutlass_conv.tools.tables import table
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _DTYPES = {
     DType.F64: ("fp64", "f64", "float64"),
 }
 _DTYPE_NAMES = ", ".join(names[0] for names in _DTYPES.values())
+_NARROW_DTYPES = {"int8": DType.S8, "fp8": DType.E4M3}
 _ARCH_NAMES = ", ".join(ARCHS)
 # These say what to do about them, so a traceback would only bury that.
 _EXPLAINED = (
@@ -78,7 +80,7 @@ def generate(
         Option(help=f"Any of {_ARCH_NAMES}. By default this machine's GPUs, else sm_80."),
     ] = None,
     dtype: Annotated[
-        list[str] | None, Option(help=f"Any of {_DTYPE_NAMES}. Default: fp16.")
+        list[str] | None, Option(help=f"Any of {_DTYPE_NAMES}, int8, fp8. Default: fp16.")
     ] = None,
     passes: Annotated[list[Pass] | None, Option("--pass", help="By default all three.")] = None,
     jobs: Annotated[
@@ -127,7 +129,10 @@ def generate(
         archs = (
             [*generation.DEFAULT_ARCHS] if emit else installation.gpu_archs() or [ARCHS["sm_80"]]
         )
-    dtypes = [_dtype(name) for name in dtype or ()] or generation.DEFAULT_DTYPES
+    named = [_NARROW_DTYPES.get(name.lower()) or _dtype(name) for name in dtype or ()]
+    if model and set(named) & set(_NARROW_DTYPES.values()):
+        raise ValueError("an 8-bit model needs calibrating: pass it to cutlass_conv.write_bundle")
+    dtypes = named or generation.DEFAULT_DTYPES
     wanted = {one: generation.kernels_for(one, dtypes, passes or list(Pass)) for one in archs}
     if bundle is not None:
         generation.check_can_bundle(bundle, archs)
@@ -236,24 +241,42 @@ def check(
     report: Annotated[Path, Option(dir_okay=False, help="Where to write the report.")] = Path(
         "cutlass-conv-check.md"
     ),
-    quick: Annotated[bool, Option("--quick", help="Check fewer kernels.")] = False,
+    quick: Annotated[bool, Option("--quick", help="One kernel of each family and pass.")] = False,
+    everything: Annotated[
+        bool, Option("--all", help="Every kernel, however long they take to compile.")
+    ] = False,
 ) -> None:
     """Check every kernel family against float64, and write a report fit for a bug report."""
     from cutlass_conv.tools.checking import main
 
-    raise typer.Exit(main(arch, report, quick))
+    raise typer.Exit(main(arch, report, quick, everything))
+
+
+app.command("bench")(bench)
 
 
 @app.command()
-def bench(
-    batch: Batch = 128,
+def tune(
+    model: Model = "resnet50",
     dtype: Type = "fp16",
-    csv: Annotated[Path | None, Option(dir_okay=False, help="Also write the times here.")] = None,
+    batch: Batch = 128,
+    size: Size = 224,
+    channels_last: ChannelsLast = True,
+    backward: Backward = False,
+    cudnn: Annotated[bool, Option("--cudnn", help="Let cuDNN compete for each call.")] = False,
 ) -> None:
-    """Time ResNet-50's layers beside cuDNN. Needs a GPU."""
-    from cutlass_conv.tools.bench import main
+    """Time the candidate kernels for each layer of a model, and save the winners. Needs a GPU."""
+    import torch
 
-    raise typer.Exit(main(batch, _dtype(dtype).value, csv))
+    from cutlass_conv.tools.exactness import fp32_as
+    from cutlass_conv.tools.tuning import tune
+
+    kind = _dtype(dtype)
+    if not torch.cuda.is_available():
+        raise errors.UnsupportedError("tune needs a GPU, and PyTorch sees none: try explain")
+    network, x = _example(model, kind, batch, size, channels_last, backward, "cuda")
+    with fp32_as(kind):
+        _console().print(tune(network, x, cudnn=cudnn))
 
 
 @app.command()

@@ -24,6 +24,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except cc.UnsupportedError as error:
+        is_turing = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+        if is_turing and "sm_75" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture
 def device():
     """Where kernels run: the GPU if there is one, else the simulator. A fallback raises."""

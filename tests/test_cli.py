@@ -1,7 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -112,17 +110,12 @@ def test_compare_a_torchvision_model(run):
     assert (code, text.count(" ok")) == (0, 20)
 
 
-@pytest.mark.parametrize(
-    ("module", "words", "expected"),
-    [
-        ("checking", "check --arch sm_90 --report r.md --quick", ("sm_90", Path("r.md"), True)),
-        ("bench", "bench --batch 4 --dtype bfloat16 --csv t.csv", (4, "bf16", Path("t.csv"))),
-    ],
-)
-def test_thin_commands_pass_on_options_and_exit_codes(run, monkeypatch, module, words, expected):
-    stub = SimpleNamespace(main=lambda *arguments: 7 if arguments == expected else 0)
-    monkeypatch.setitem(sys.modules, f"cutlass_conv.tools.{module}", stub)
-    assert run(*words.split())[0] == 7
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_timing_commands_say_that_they_need_a_gpu(run, monkeypatch, command):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    code, *streams = run(command)
+    assert code == 1
+    assert "GPU" in "".join(streams)
 
 
 @pytest.mark.parametrize(
@@ -131,12 +124,14 @@ def test_thin_commands_pass_on_options_and_exit_codes(run, monkeypatch, module, 
         ("generate --arch sm_70", "sm_80"),
         ("generate --dtype int4", "fp16"),
         ("generate --arch sm_75 --dtype bf16", "sm_75 has no bf16"),
+        ("generate --arch sm_80 --dtype fp8", "sm_80 has no e4m3"),
+        ("generate --model resnet18 --dtype int8", "write_bundle"),
         ("generate --check", "--emit"),
         ("generate --arch sm_80", "install g++"),
         ("explain resnet19", "resnet18"),
         ("explain alexnet --size 8", "[128, 3, 8, 8]"),
         ("demo --arch hopper", "sm_90"),
-        ("demo --arch sm_80", "pip install 'cutlass-conv[demo]'"),
+        ("demo --arch sm_80", "pip install '.[demo]'"),
     ],
 )
 def test_an_error_is_one_message(run, monkeypatch, words, advice):

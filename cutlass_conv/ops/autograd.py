@@ -8,6 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import (
+    FunctionalizeInterpreter,
+    retrieve_current_functorch_interpreter,
+)
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
 from cutlass_conv.ops import batching
@@ -39,7 +44,7 @@ def differentiable(
         return output
 
     def function(**methods: Any) -> Any:
-        methods |= {"backward": backward, "jvp": jvp}
+        methods |= {"backward": backward, "jvp": partial(_nestable, jvp)}
         title = "Cutlass" + op.name().partition("::")[2].title().replace("_", "")
         body = {name: staticmethod(method) for name, method in methods.items()}
         return type(title, (torch.autograd.Function,), body)
@@ -56,8 +61,17 @@ def differentiable(
             return plain.apply(*args)
         return forward(*args)
 
+    def transform(*args: Any) -> Any:
+        interpreter = retrieve_current_functorch_interpreter()
+        if not isinstance(interpreter, FunctionalizeInterpreter):
+            return transformable.apply(*args)
+        functional = FunctorchFunctionalizeAPI(interpreter)
+        unwrapped = functional.unwrap_tensors(args)
+        with functional.redispatch_to_next():
+            return functional.wrap_tensors(op(*unwrapped))
+
     LIBRARY.impl(op, record, "Autograd")
-    LIBRARY.impl(op, transformable.apply, "FuncTorchDynamicLayerFrontMode")
+    LIBRARY.impl(op, transform, "FuncTorchDynamicLayerFrontMode")
 
     def call(*args: Any) -> Any:
         # A graph must hold the operator itself. Eager code is spared a trip through the dispatcher.
@@ -66,6 +80,24 @@ def differentiable(
         return record(*args)
 
     return call
+
+
+def _nestable(jvp: Callable[..., Any], ctx: Any, *tangents: Tensor | None) -> Any:
+    """PyTorch runs a `jvp` with forward mode off, which drops an outer transform's tangents."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        return jvp(_Primals(ctx), *tangents)
+
+
+class _Primals:
+    """A context whose saved tensors have lost the tangents that are being worked on."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx = ctx
+        saved = ctx.saved_tensors
+        self.saved_tensors = [t if t is None else forward_ad.unpack_dual(t).primal for t in saved]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
 
 
 def total(*terms: Tensor | None) -> Tensor | None:
@@ -108,10 +140,15 @@ def _linearised(
 
 
 def _crossed(
-    ctx: Any, dx: Tensor | None, dw: Tensor | None, wanted: Sequence[bool]
+    ctx: Any,
+    grad: Tensor,
+    x: Tensor,
+    w: Tensor,
+    dx: Tensor | None,
+    dw: Tensor | None,
+    wanted: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None]:
     """The input's gradient with `dw` for the weight, and the weight's with `dx` for the input."""
-    grad, x, w = ctx.saved_tensors
     for_x = for_w = None
     if wanted[0] and dw is not None:
         for_x = gradients(grad, x, dw, ctx.geometry, _INPUT, ctx.target)[0]
@@ -159,18 +196,18 @@ def _backward_save(ctx: Any, args: tuple, outputs: tuple[Tensor, ...]) -> None:
 
 
 def _backward_backward(ctx: Any, *grads: Tensor | None) -> tuple:
-    _, x, w = ctx.saved_tensors
+    saved = _, x, w = ctx.saved_tensors  # once only: checkpointing gives them up as they are read
     dx, dw, db = (grad if kept else None for grad, kept in zip(grads, ctx.mask, strict=True))
     needs = _needed(ctx)
     for_grad = _linearised(ctx, x, w, dx, dw, db) if needs[0] else None
-    return (for_grad, *_crossed(ctx, dx, dw, needs[1:]), *[None] * 8)
+    return (for_grad, *_crossed(ctx, *saved, dx, dw, needs[1:]), *[None] * 8)
 
 
 def _backward_jvp(ctx: Any, *tangents: Tensor | None) -> tuple:
     (grad, x, w), (dgrad, dx, dw) = ctx.saved_tensors, tangents[:3]
     dgrad = torch.zeros_like(grad) if dgrad is None else dgrad
     direct = gradients(dgrad, x, w, ctx.geometry, ctx.mask, ctx.target)
-    return tuple(map(total, direct, (*_crossed(ctx, dx, dw, ctx.mask), None)))
+    return tuple(map(total, direct, (*_crossed(ctx, grad, x, w, dx, dw, ctx.mask), None)))
 
 
 convolve = differentiable(FORWARD, _forward_save, _forward_backward, _forward_jvp, batching.forward)

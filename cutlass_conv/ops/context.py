@@ -219,6 +219,6 @@ def note_fallback(reason: str, warn: bool) -> None:
         raise UnsupportedError(reason)
     for record in state.traces:
         record.fallbacks.append(reason)
-    if warn and reason not in _warned:
+    if warn and not torch.compiler.is_compiling() and reason not in _warned:
         _warned.add(reason)
         warnings.warn(f"cutlass_conv falls back to PyTorch: {reason}", FallbackWarning, 2)

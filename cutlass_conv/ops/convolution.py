@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.flop_counter import register_flop_formula
 
 from cutlass_conv.generator.arch import Arch
 from cutlass_conv.ops.geometry import (
@@ -137,3 +139,17 @@ def _as_aten_wants(input: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]
 
 FORWARD = Forward().op
 BACKWARD = Backward().op
+
+
+def pass_flops(weight: Sequence[int], narrow_side: Sequence[int]) -> int:
+    return 2 * math.prod(narrow_side) * math.prod(weight[1:])
+
+
+@register_flop_formula(FORWARD.overloadpacket)
+def _forward_flops(*shapes: Any, out_shape: Sequence[int]) -> int:
+    return pass_flops(shapes[1], shapes[0] if shapes[6] else out_shape)
+
+
+@register_flop_formula(BACKWARD.overloadpacket)
+def _backward_flops(*shapes: Any, out_shape: object) -> int:
+    return sum(shapes[9][:2]) * pass_flops(shapes[2], shapes[1] if shapes[6] else shapes[0])

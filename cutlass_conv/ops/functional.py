@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import handle_torch_function, has_torch_function_variadic
+from torch.overrides import has_torch_function_variadic
 
 from cutlass_conv.ops.autograd import convolve, gradients
 from cutlass_conv.ops.convolution import FORWARD
@@ -20,6 +20,7 @@ from cutlass_conv.ops.routing import (
     register_autocast,
     route,
 )
+from cutlass_conv.ops.subclasses import through_overrides
 from cutlass_conv.problem import named_padding
 
 _ATEN = torch.ops.aten
@@ -44,7 +45,7 @@ def conv2d(
     """
     args: tuple = input, weight, bias, stride, padding, dilation, groups
     if has_torch_function_variadic(input, weight, bias):
-        return handle_torch_function(conv2d, args[:3], *args)
+        return through_overrides(conv2d, F.conv2d, args)
     check_tensors("conv2d", input, weight, bias)
     if (target := route(input, weight)) is None:
         return F.conv2d(*args)
@@ -67,7 +68,7 @@ def conv1d(
     """
     args: tuple = input, weight, bias, stride, padding, dilation, groups
     if has_torch_function_variadic(input, weight, bias):
-        return handle_torch_function(conv1d, args[:3], *args)
+        return through_overrides(conv1d, F.conv1d, args)
     check_tensors("conv1d", input, weight, bias)
     if (target := route(input, weight)) is None:
         return F.conv1d(*args)
@@ -91,11 +92,12 @@ def conv_transpose2d(
     """
     args: tuple = input, weight, bias, stride, padding, output_padding, groups, dilation
     if has_torch_function_variadic(input, weight, bias):
-        return handle_torch_function(conv_transpose2d, args[:3], *args)
+        return through_overrides(conv_transpose2d, F.conv_transpose2d, args)
     check_tensors("conv_transpose2d", input, weight, bias)
     if (target := route(input, weight)) is None:
         return F.conv_transpose2d(*args)
-    return _forward(2, target, *args[:5], dilation, groups, True, output_padding)
+    rest = stride, padding, dilation, groups, True, output_padding
+    return _forward(2, target, input, weight, bias, *rest)
 
 
 def convolution(

@@ -93,11 +93,20 @@ def check_shape(name: str, tensor: Tensor | None, expected: Sequence[int], weigh
 
 def is_channels_last(input: Tensor, weight: Tensor) -> bool:
     """Whether PyTorch would make this convolution's results channels-last."""
-    if input.shape[0] == 0 or (input.is_cuda and input.dtype is torch.float64):
+    if _is_known(input.shape[0] == 0) or (input.is_cuda and input.dtype is torch.float64):
         return False
     # In one dimension PyTorch makes the input contiguous first, so the weight alone decides.
     deciding = (input, weight) if input.dim() == 4 else (weight.unsqueeze(2),)
     return any(_looks_channels_last(t.shape, t.stride()) for t in deciding)
+
+
+def _is_known(condition: bool) -> bool:
+    """A batch whose size depends on data is taken not to be empty."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 def empty_result(

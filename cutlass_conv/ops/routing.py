@@ -32,6 +32,8 @@ def route(input: Tensor, weight: Tensor | None = None) -> str | None:
         what = f"{input.device.type} tensors"
     elif input.layout is not torch.strided or input.is_nested:
         what = "sparse, nested or mkldnn tensors"
+    elif hasattr(input, "__tensor_flatten__") or hasattr(weight, "__tensor_flatten__"):
+        what = "tensors that wrap others, such as DTensor"
     elif weight is not None and weight.numel() == 0:
         what = "a weight with no elements"
     elif weight is not None and weight.dim() == input.dim() == 5:

@@ -9,10 +9,8 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, fields, is_dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from cutlass_conv.devices.base import DeviceInfo
-from cutlass_conv.generator.cache import cache_folder
+from cutlass_conv.generator.cache import cache_folder, locked
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.planning.plan import Route
 from cutlass_conv.planning.request import BiasGradient, Packing, Request, Task
@@ -71,7 +69,7 @@ def save(info: DeviceInfo, winners: Mapping[str, str | None]) -> Path | None:
     _loaded[info] = _updated(load(info).winners, winners)
     try:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        with locked(path):
             try:
                 stored = _read(info)  # again, since another process may have written meanwhile
             except ValueError:

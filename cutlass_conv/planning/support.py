@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from cutlass_conv.generator.arch import Arch
-from cutlass_conv.problem import DType, Problem, round_up
+from cutlass_conv.problem import DType, Problem, ceil_div, round_up
 
 _INDEX_LIMIT = 2**31
+_SMALLEST_TILE = 32
 
 
 def why_unsupported(problem: Problem | str, arch: Arch | None = None) -> str | None:
@@ -26,4 +27,9 @@ def why_unsupported(problem: Problem | str, arch: Arch | None = None) -> str | N
     window += (columns.reach + columns.pad) * max(c, k) * problem.groups
     if window * size >= _INDEX_LIMIT or max(rows.stride, columns.stride) >= 2**15:
         return "the filter, its stride or its padding reaches too far for 32-bit indices"
+    # A strided dgrad has blocks for every phase, even one that has no pixels.
+    pixels = problem.n * ceil_div(rows.size, rows.stride) * ceil_div(columns.size, columns.stride)
+    tiles = ceil_div(pixels, _SMALLEST_TILE) * ceil_div(c, _SMALLEST_TILE) * problem.groups
+    if rows.stride * columns.stride * tiles >= _INDEX_LIMIT and not problem.is_depthwise:
+        return "the strides are so large that dgrad would need more blocks than a grid has"
     return None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import operator
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from cutlass_conv.nn.conversion import check_module
 from cutlass_conv.planning.views import ALIGNMENT
@@ -35,11 +38,16 @@ def usable(model: nn.Module, tool: str) -> nn.Module:
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, (tuple, list, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+    for _, part in _parts(value):
+        yield from tensors_in(part)
+
+
+def _parts(value: object) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, (tuple, list, Mapping)):
+        return value.items() if isinstance(value, Mapping) else enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return vars(value).items() if isinstance(value, SimpleNamespace) else ()
 
 
 def skew_of(tensor: Tensor) -> int:
@@ -108,7 +116,47 @@ def borrowed(
                 for name, value in list(table.items()):
                     if isinstance(value, Tensor):
                         table[name] = replace(value)  # type: ignore[assignment]
-        yield tree_map_only(Tensor, lambda tensor: replace(tensor, is_input=True), inputs)
+        yield _mapped(lambda tensor: replace(tensor, is_input=True), inputs)
+
+
+def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of `value` with other tensors in all the places that `tensors_in` looks."""
+
+    def leaf(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return change(item)
+        if not any(True for _ in tensors_in(item)):
+            return item
+        if isinstance(item, tuple):  # of a class that pytree does not know
+            return tuple.__new__(type(item), _mapped(change, list(item)))
+        other = copy.copy(item)
+        for key, part in _parts(item):
+            is_container = isinstance(item, (list, Mapping))
+            (operator.setitem if is_container else object.__setattr__)(
+                other, key, _mapped(change, part)
+            )
+        return other
+
+    return tree_map(leaf, value)
+
+
+@contextmanager
+def gradients_kept(outputs: Iterable[Tensor]) -> Iterator[None]:
+    """Put back the `.grad` of every leaf behind `outputs`: one in a closure has no stand-in."""
+    nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        fresh = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+        seen |= fresh
+        nodes += fresh
+    kept = [(node.variable, node.variable.grad) for node in nodes if hasattr(node, "variable")]
+    for leaf, _ in kept:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, grad in kept:
+            leaf.grad = grad
 
 
 class _Writable(torch.autograd.Function):

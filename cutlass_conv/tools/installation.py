@@ -40,7 +40,7 @@ def facts() -> Iterator[tuple[str, str]]:
         except (ToolchainError, DeviceError, OSError) as error:
             yield name, str(error)
         except ImportError as error:
-            yield name, f"unknown ({error}): pip install --force-reinstall cutlass-conv"
+            yield name, f"unknown ({error}): pip install . in the clone again"
 
 
 def gpu_archs() -> list[Arch]:

@@ -18,7 +18,7 @@ from cutlass_conv.nn.conversion import conversion_report, layer_label
 from cutlass_conv.ops.context import NO_DEVICE, binding_for, trace
 from cutlass_conv.ops.operator import OPERATORS, Operator
 from cutlass_conv.planning.request import BiasGradient, Packing, Task
-from cutlass_conv.tools.borrowing import tensors_in
+from cutlass_conv.tools.borrowing import gradients_kept, tensors_in
 
 _ATEN = torch.ops.aten
 _TORCH_CONVOLUTIONS = {
@@ -107,9 +107,10 @@ class Watcher(TorchDispatchMode):
             self.notes = stack.enter_context(trace())
             stack.enter_context(self)
             outputs = [t for t in tensors_in(self.model(*inputs)) if t.requires_grad]
+            stack.enter_context(gradients_kept(outputs))
             for seed in seeds if outputs else ():
                 grads = [seed(output) for output in outputs]
-                torch.autograd.backward(outputs, grads, retain_graph=seed is not seeds[-1])
+                torch.autograd.backward(outputs, grads, retain_graph=True)
         return bool(outputs)
 
     def _follow(self, name: str, module: nn.Module, stack: ExitStack) -> None:

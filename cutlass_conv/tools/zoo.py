@@ -22,7 +22,7 @@ def _extra(module: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"this command needs {error.name or module}: pip install 'cutlass-conv[demo]'"
+            f"this command needs {error.name or module}: pip install '.[demo]' in the clone"
         ) from error
 
 

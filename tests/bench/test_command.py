@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 import cutlass_conv as cc
 from cutlass_conv.ops import functional
-from cutlass_conv.tools import bench
 from cutlass_conv.tools.bench import command
 from cutlass_conv.tools.bench.results import Status, read
 from cutlass_conv.tools.bench.selection import Selection
@@ -27,14 +26,12 @@ def run_tiny(csv):
         return command.run(tiny(passes=("fprop",)), HostClock(), csv)
 
 
-def test_without_a_gpu_it_says_so_and_fails(monkeypatch, tmp_path, capsys):
+def test_without_a_gpu_it_says_so_and_fails(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.chdir(tmp_path)
     result = invoke("--quick")
     assert result.exit_code == 1
     assert "needs an NVIDIA GPU" in result.output
-    assert bench.main(128, "f16", tmp_path / "times.csv") == 1
-    assert "needs an NVIDIA GPU" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

@@ -27,7 +27,7 @@ def both(name, *args, **kwargs):
 def assert_same(ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
         assert a.dtype == b.dtype
-        assert torch.equal(a, b)
+        assert torch.equal(a, b.round())  # cuDNN's Winograd and FFT are not exact for integers
         for n, our_stride, their_stride in zip(a.shape, a.stride(), b.stride(), strict=True):
             assert n == 1 or our_stride == their_stride
 

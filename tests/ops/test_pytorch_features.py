@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import cutlass_conv as cc
 from cutlass_conv.ops.convolution import BACKWARD, FORWARD
@@ -138,7 +139,9 @@ def test_vmap_of_grad(device, name, dims):
 
     for argnums in ((0,), (0, 1, 2)):
         with cc.trace() as ran:
-            assert all(map(torch.equal, transformed(cc, argnums), transformed(F, argnums)))
+            ours = transformed(cc, argnums)
+        with torch.backends.cudnn.flags(enabled=False):
+            assert all(map(torch.equal, ours, transformed(F, argnums)))
         assert ran.launches
 
 
@@ -204,3 +207,68 @@ def test_inference_mode(device, model):
         w = model[0].weight.clone()
         assert torch.equal(cc.conv2d(x, w, model[0].bias, 2, 1), model[0](x))
     assert ran.launches
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_forward_mode_nests(device, depth):
+    x, w = (integers(*s, dtype=torch.float64, device=device) for s in ((1, 2, 3, 3), (2, 2, 2, 2)))
+
+    def derivative(convolve):
+        def function(t):
+            return convolve(x * t, w * t).square().sum()
+
+        function = torch.func.grad(function) if depth == 3 else function
+        return torch.func.jacfwd(torch.func.jacfwd(function))(x.new_ones(()))
+
+    assert derivative(cc.conv2d) == derivative(F.conv2d) != 0
+    fused = derivative(lambda *operands: cc.fused_conv2d(*operands, activation="silu"))
+    torch.testing.assert_close(fused, derivative(lambda *operands: F.silu(F.conv2d(*operands))))
+
+
+def test_double_backward_inside_a_checkpoint(device):
+    x, w = (integers(*s, dtype=torch.float64, device=device) for s in ((1, 2, 3, 3), (2, 2, 2, 2)))
+
+    def gradients(module):
+        def penalty(x, w):
+            (slope,) = torch.autograd.grad(module.conv2d(x, w).square().sum(), x, create_graph=True)
+            return slope.square().sum()
+
+        leaves = x.clone().requires_grad_(), w.clone().requires_grad_()
+        return torch.autograd.grad(checkpoint(penalty, *leaves, use_reentrant=False), leaves)
+
+    assert all(map(torch.equal, gradients(cc), gradients(F)))
+
+
+def test_functionalize(device):
+    x, w = integers(2, 8, 4, 4, device=device), integers(8, 8, 3, 3, device=device)
+    functional = torch.func.functionalize(lambda x: cc.conv2d(x.clone().add_(1), w).relu_())
+    assert torch.equal(functional(x), cc.conv2d(x + 1, w).relu())
+
+
+def test_a_batch_whose_size_depends_on_data(device):
+    x, w = integers(3, 8, 4, 4, device=device), integers(8, 8, 3, 3, device=device)
+    compiled = torch.compile(
+        lambda keep: cc.conv2d(x[keep], w), fullgraph=True, backend="aot_eager"
+    )
+    keep = torch.tensor([True, False, True], device=device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert torch.equal(compiled(keep), cc.conv2d(x[keep], w))
+
+
+def test_a_fallback_compiles(monkeypatch):
+    monkeypatch.setattr("cutlass_conv.ops.context._warned", set())
+    x = integers(1, 2, 3, 3, dtype=torch.complex64)
+    with cc.simulate():
+        y = torch.compile(cc.conv2d, fullgraph=True, backend="eager")(x, x)
+    assert torch.equal(y, F.conv2d(x, x))
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_flops_are_counted(device, name):
+    x, w = (whole(*s, device=device).requires_grad_() for s in ((2, 8, 7, 6), (8, 8, 3, 2)))
+    counts = []
+    for module in (cc, F):
+        with FlopCounterMode(display=False) as counter:
+            getattr(module, name)(x, w, stride=2).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

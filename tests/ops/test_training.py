@@ -73,7 +73,7 @@ def assert_tracks_pytorch(device, digits, steps):
 
 def test_the_network_learns_as_it_does_on_pytorch(device, digits):
     model, ran = assert_tracks_pytorch(device, digits, steps=45)
-    for part in ("_stem", "strided_dgrad", "wgrad", "depthwise"):
+    for part in ("fprop", "strided_dgrad", "wgrad", "depthwise"):
         assert any(part in name for name in kernels(ran))
     images, labels = (t[-300:].to(device) for t in digits)
     with torch.no_grad():

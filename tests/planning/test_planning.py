@@ -80,6 +80,7 @@ def test_the_models_macs_are_the_simulators(case):
     [
         (Problem(1, 2**15, 2**15, Axis(1, 1, 1), Axis(1, 1, 1)), "2 GiB"),
         (Problem(1, 8, 8, Axis(9, 1, 3, 1, 2**27, 2**27), Axis(9, 9, 1)), "32-bit"),
+        (Problem(64, 2048, 8, Axis(16001, 2, 1, 16000), Axis(1, 3, 1, 16000, 16000)), "blocks"),
     ],
 )
 def test_what_no_split_can_reach_has_a_reason(problem, reason):

@@ -7,6 +7,7 @@ import torch
 from rich.console import Console
 from safetensors.torch import save_file
 
+import cutlass_conv as cc
 from cutlass_conv.tools import comparison, demo, zoo
 
 
@@ -32,9 +33,9 @@ def run_demo(offline, monkeypatch):
     assert photo.shape == (1, 3, 224, 224)
     monkeypatch.setattr(zoo, "photo", lambda: photo[..., :32, :32])
 
-    def run():
+    def run(arch="sm_80"):
         console = Console(file=io.StringIO(), width=200)
-        return demo.main("sm_80", console), console.file.getvalue()
+        return demo.main(arch, console), console.file.getvalue()
 
     return run
 
@@ -46,6 +47,14 @@ def test_with_no_network_it_says_so_and_still_runs(run_demo):
         assert words in text
     assert text.count(" ok") == 20
     assert text.count("%") == 10
+
+
+def test_the_demo_on_hopper(run_demo):
+    with cc.trace() as ran:  # the model runs once to classify, and once to compare
+        code, text = run_demo("sm_90")
+    assert code == 0
+    assert "20 of 20" in text
+    assert sum(launch.kernel.startswith("wgmma") for launch in ran.launches) == 2 * 19
 
 
 def test_a_failed_comparison_is_a_failed_demo(run_demo, monkeypatch):

@@ -7,6 +7,7 @@ import re
 import struct
 from dataclasses import dataclass, field
 
+_MOST_BYTES = 2**28  # of one variable
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _LINKAGE = r"(?:\.(?:visible|extern|weak|common)\s+)*"
 _NAME = r"[A-Za-z_$%][\w$]*"
@@ -145,7 +146,8 @@ def split(text: str) -> list[str]:
     """The parts of a list, at the commas that are outside any brackets."""
     pieces, position, text = [], 0, text.strip()
     while position < len(text):
-        if (piece := _PIECE.match(text, position)) is None:
+        piece = _PIECE.match(text, position)
+        if piece is None or not piece[1].replace("!", "").strip():
             raise PtxError(f"malformed PTX: cannot read the list {text!r}")
         pieces.append(piece[1].strip())
         position = piece.end()
@@ -227,6 +229,8 @@ def _declare(text: str, scope: Scope) -> list[Variable]:
             contents += bits.to_bytes(element, "little")
         extents = re.findall(r"\[(\d*)\]", parts[3])
         size = max(element * math.prod(int(extent or 0) for extent in extents), len(contents))
+        if max(size, alignment) > _MOST_BYTES:
+            raise PtxError(f"the size or alignment of {parts[1]} is above {_MOST_BYTES} bytes")
         count = int(parts[2]) if parts[2] else None
         layout = (size, alignment or element, count, ".extern" in found[1], contents)
         variable = Variable(parts[1], found[2], type_name, *layout)

@@ -15,6 +15,7 @@ from cutlass_conv.ops.context import bind
 from tests.devices.layer import assert_exact, operands, step
 from tests.standin.driver import CAPTURABLE
 from tests.standin.relay import RelayDevice
+from tests.support import integers
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -122,6 +123,26 @@ def test_two_gpus_on_four_threads_keep_their_own_modules_and_streams(driver):
     assert {(got.thread, got.context, got.stream) for got in driver.launches} == expected
     loaded = [(call.context, call.kernel) for call in driver.named("cuModuleGetFunction")]
     assert sorted(loaded) == sorted({(got.context, got.kernel) for got in driver.launches})
+
+
+def test_replicas_of_one_module_run_on_two_gpus_at_once(driver):
+    """`DataParallel` needs CUDA tensors, so this takes its steps: replicate, apply, reduce."""
+    layer = cc.CutlassConv2d(8, 16, 3, bias=False).half()
+    layer.weight.data, batch = integers(16, 8, 3, 3), integers(4, 8, 5, 6)
+    devices = [RelayDevice(driver, index) for index in (0, 1)]
+
+    def apply(index):
+        replica = layer._replicate_for_data_parallel()
+        replica.weight, replica.bias = layer.weight.clone(), None
+        with bind(devices[index]), cc.strict():
+            return replica(batch.chunk(2)[index])
+
+    with ThreadPoolExecutor(2) as pool:
+        torch.cat(list(pool.map(apply, (0, 1)))).sum().backward()
+    expected = torch.nn.grad.conv2d_weight(batch.float(), (16, 8, 3, 3), torch.ones(4, 16, 3, 4))
+    assert torch.equal(layer.weight.grad, expected.half())
+    for kind in ("fprop", "wgrad"):
+        assert sorted(got.context for got in driver.launches if kind in got.kernel) == [0, 1]
 
 
 def test_any_failed_launch_raises_and_pytorch_does_not_step_in(driver):
