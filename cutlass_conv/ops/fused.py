@@ -132,10 +132,12 @@ def run_fused(*args: Any) -> Tensor:
     if (target := route(args[0], args[1])) is not None:
         return _fused(*args, target)
     _checked_shape(args)
+    is_narrow = args[0].is_cpu and args[0].dtype is not _wide(args[0])
+    result = _rounded_once(args) if is_narrow else _by_torch(args)
     if args[12] is None:
-        return _by_torch(args)
+        return result
     layout = torch.channels_last if args[12] else torch.contiguous_format
-    return _by_torch(args).contiguous(memory_format=layout)
+    return result.contiguous(memory_format=layout)
 
 
 class Fused(Operator):
@@ -229,6 +231,12 @@ def _by_torch(args: Sequence[Any]) -> Tensor:
     return (
         ACTIVATIONS[args[10]].value(_before_activation(sums, *args[2:5]), args[11]).to(sums.dtype)
     )
+
+
+def _rounded_once(args: Sequence[Any]) -> Tensor:
+    """As in the kernels, a sum may be beyond the 16-bit type until it has been scaled."""
+    with torch.autocast("cpu", enabled=False):
+        return _by_torch((args[0].float(), args[1].float(), *args[2:])).to(args[0].dtype)
 
 
 def _save(ctx: Any, args: tuple, output: Tensor) -> None:

@@ -249,3 +249,11 @@ def test_bad_input(change, error, message, on_kernels):
     with where, cc.trace() as ran, pytest.raises(error, match=message):
         fused_conv2d(**given)
     assert not ran.launches
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_the_cpu_path_also_scales_a_sum_before_it_rounds_it(is_cast):
+    x = torch.full((1, 16, 1, 1), 128, dtype=torch.float32 if is_cast else torch.float16)
+    with torch.autocast("cpu", torch.float16, enabled=is_cast):
+        y = cc.fused_conv2d(x, x, scale=torch.tensor([2.0**-10]))
+    assert (y.dtype, y.item()) == (torch.float16, 256)
