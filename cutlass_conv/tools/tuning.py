@@ -184,9 +184,12 @@ class _Arena:
             winners[key] = self._contest(task.kind.value, runs, judged)
             chosen[key] = winners[key] or chosen[key]
         if cudnn:
-            runs = {"ours": partial(self._ours, chosen), records.CUDNN: partial(self._theirs)}
+            rivals: dict[str, partial] = {
+                "ours": partial(self._ours, chosen),
+                records.CUDNN: partial(self._theirs),
+            }
             name = "+".join(task.kind.value for task in self.call.tasks)
-            if self._contest(name, runs, None) == records.CUDNN:
+            if self._contest(name, rivals, None) == records.CUDNN:
                 winners[records.call_key(self.call.request)] = records.CUDNN
         return winners
 
