@@ -32,7 +32,7 @@ _MOST_TRANSPOSED = 2**18
 def routes(task: Task, info: DeviceInfo) -> Iterable[Route]:
     """A route may still decline, once it has seen the views that it would have to describe."""
     problem = task.problem
-    if problem.groups > 1 or problem.c <= STEM_CHANNELS or _would_copy_more(task):
+    if problem.groups > 1 or task.diagonal or problem.c <= STEM_CHANNELS or _would_copy_more(task):
         return
     for kernel in hopper_kernels(info.arch, problem.dtype, task.kind):
         for tiling in (Tiling(kernel, size) for size in (1, 2) if size <= info.sm_count):

@@ -32,7 +32,7 @@ from cutlass_conv.planning.plan import Draft
 from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.splitting import phases, pieces
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import Pass, Problem, ceil_div, round_up
+from cutlass_conv.problem import Pair, Pass, Problem, ceil_div, round_up
 
 # The optimized iterators keep one mask bit per tap of a side, and some count a filter's bits, and
 # the stem's input's, in 32 bits.
@@ -67,6 +67,7 @@ class _Arguments(NamedTuple):
     k: int
     rows: tuple[int, ...]
     columns: tuple[int, ...]
+    diagonal: Pair
     tiles_n: Divisor
     groups: Divisor
     slices: Divisor
@@ -166,7 +167,9 @@ class GemmRoute:
 
         with staging.staged_output(draft, task.output) as output:
             x, y = (source, output) if is_fprop else (output, source)
-            parts = [Task(task.kind, problem, x, w, y, epilogue)]
+            block = task.problem.c_per_group, task.problem.k_per_group
+            diagonal = block if packed > 1 else task.diagonal
+            parts = [Task(task.kind, problem, x, w, y, epilogue, diagonal)]
             if not is_fprop and problem.is_strided and not kernel.strided:
                 parts = phases(parts[0])
                 if sum(part.x.count for part in parts) < x.count:
@@ -207,7 +210,7 @@ class GemmRoute:
             filters = filters._replace(w=filters.h)  # it steps from tap to tap by this alone
         self._launch(
             draft,
-            problem,
+            task,
             ((read_tensor(source), depth), (filters, problem.k_per_group * task.w.strides[0])),
             (problem.n * rows * columns, channels, math.prod(steps)),
             (iterations, all_iterations),
@@ -256,7 +259,7 @@ class GemmRoute:
         gradient = Tensor(task.y.read(), w=task.y.flat_stride(0, 2) or 0)
         self._launch(
             draft,
-            problem,
+            task,
             ((gradient, k), (read_tensor(task.x), problem.c_per_group)),
             (k, width, splits),
             (iterations, iterations * splits),
@@ -267,7 +270,7 @@ class GemmRoute:
     def _launch(
         self,
         draft: Draft,
-        problem: Problem,
+        task: Task,
         operands: tuple[tuple[Tensor, int], tuple[Tensor, int]],
         extent: tuple[int, int, int],
         iterations: tuple[int, int],
@@ -277,7 +280,8 @@ class GemmRoute:
         """`operands` come with their group strides, `extent` is the GEMM's M, N and slices, and
         `iterations` is the kernel's argument and the mainloop's count over all the slices."""
         tile, ((a, a_group), (b, b_group)) = self.kernel.tile, operands
-        m, n, slices = extent
+        problem, (m, n, slices) = task.problem, extent
+        c, k = task.diagonal or (0, 0)
         tiles_n = ceil_div(n, tile.n)
         tiles = ceil_div(m, tile.m) * tiles_n * problem.groups
         arguments = _Arguments(
@@ -290,6 +294,7 @@ class GemmRoute:
             problem.k_per_group,
             axis_words(problem.rows),
             axis_words(problem.columns),
+            (k, c) if task.kind is Pass.DGRAD else (c, k),
             divisor(tiles_n),
             divisor(problem.groups),
             divisor(slices),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import Activation, Pass, Problem
+from cutlass_conv.problem import Activation, Pair, Pass, Problem
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Task:
     w: View
     y: View
     epilogue: Epilogue = Epilogue()
+    # If each group's filter is zero but for blocks along its diagonal: their C and K.
+    diagonal: Pair | None = None
 
     @property
     def output(self) -> View:
@@ -54,6 +56,7 @@ class Task:
             self.w.narrow(0, start * k, count * k),
             self.y.narrow(3, start * k, count * k),
             self.epilogue.channels(start * written, count * written),
+            self.diagonal,
         )
 
 

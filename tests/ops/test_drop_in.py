@@ -227,3 +227,35 @@ def test_a_failed_compile_raises_and_is_no_fallback(monkeypatch):
     with cc.simulate("sm_80", sm_count=101), cc.trace() as ran, pytest.raises(cc.CompileError):
         cc.to_nhwc(z(X))
     assert not ran.fallbacks
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+@pytest.mark.parametrize(
+    ("name", "c", "k", "options"),
+    [
+        ("conv2d", 4, 4, {"padding": 1}),
+        ("conv2d", 3, 5, {"stride": (2, 3), "padding": (2, 1)}),
+        ("conv2d", 8, 2, {"stride": 2, "dilation": (3, 2), "padding": 3}),
+        ("conv_transpose2d", 4, 6, {"stride": 2}),
+    ],
+)
+def test_a_bad_value_stays_in_its_own_group(device, bad, dtype, name, c, k, options):
+    """Eleven small groups share tiles, with zeros between their filters."""
+    shape = (11 * k, c, 3, 2) if name == "conv2d" else (11 * c, k, 3, 2)
+    x, w, b = (integers(*s, dtype=dtype) for s in ((2, 11 * c, 9, 8), shape, (11 * k,)))
+    dy = integers(*getattr(F, name)(x.double(), w.double(), groups=11, **options).shape)
+    x[1, [1, -1], 4:6] = dy[1, [1, -1], 2, 1] = bad
+    results = []
+    for module, place, kind in ((cc, device, dtype), (F, "cpu", torch.float64)):
+        leaf, *others, grad = (t.to(place, kind) for t in (x, w, b, dy))
+        y = getattr(module, name)(leaf.requires_grad_(), *others, groups=11, **options)
+        results.append([t.to("cpu", dtype) for t in (y, *torch.autograd.grad(y, leaf, grad))])
+    assert not any(t.isfinite().all() for t in results[1])
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_nan_stays_in_its_own_sample_under_vmap(device):
+    x, w = integers(4, 1, 8, 4, 4, device=device), integers(4, 8, 8, 3, 3, device=device)
+    x[0] = torch.nan
+    assert torch.vmap(cc.conv2d)(x, w).isnan().flatten(1).any(1).tolist() == [1, 0, 0, 0]

@@ -11,6 +11,7 @@
 #include "cutlass/conv/kernel/default_conv2d_dgrad.h"
 #include "cutlass/conv/kernel/default_conv2d_fprop.h"
 #include "cutlass/conv/kernel/default_conv2d_wgrad.h"
+#include "cutlass_conv/diagonal_tile.h"
 #include "cutlass_conv/entry.h"
 #include "cutlass_conv/tile_writer.h"
 
@@ -21,6 +22,7 @@ struct GemmArguments {
   Word a_group, b_group;  // elements from one group to the next
   Word n, c, k;           // of one group
   Axis rows, columns;
+  Diagonal diagonal;
   // The block index, fastest digit first; the rest is the tile's row. Neighbouring blocks then read
   // the same pixels. A slice is a share of wgrad's reduction, or a phase of a strided dgrad.
   Divisor tiles_n, groups, slices;
@@ -139,6 +141,13 @@ struct ImplicitGemm {
     }
 
     block = locate(params);
+    if constexpr (!kIsWgrad) {
+      if (args.diagonal.width && block_has_nan(sums)) {
+        constexpr bool kIsDgrad = Stock::kConvolutionalOperator == Operator::kDgrad;
+        using Sum = typename Stock::ElementAccumulator;
+        return write_diagonal_tile<Element, Sum, Tile, kIsDgrad>(args, block);
+      }
+    }
     TileWriter<typename Stock::Epilogue, !kIsWgrad> writer(shared.epilogue, thread, warp, lane);
     writer.write(sums, args.output, block.phase, block.group, kIsWgrad ? block.slice : 0, block.row,
                  block.column);
