@@ -44,7 +44,7 @@ class Forward(Operator):
 
     def request(self, arch: Arch, outputs: Sequence[Tensor], *args: Any) -> Request:
         (input, weight, bias), geometry = args[:3], Geometry(*args[3:9])
-        problem = _problem(input, weight, outputs[0], geometry, arch)
+        problem = problem_of(input, weight, outputs[0], geometry, arch)
         source, w = view_of("input", 0, input), view_of("weight", 1, weight)
         result = view_of("output", 3, outputs[0])
         epilogue = Epilogue(bias=None if bias is None else view_of("bias", 2, bias))
@@ -53,7 +53,7 @@ class Forward(Operator):
         return Request((Task(Pass.FPROP, problem, source, w, result, epilogue),), slots=4)
 
     def fall_back(self, *args: Any) -> Sequence[Tensor]:
-        input, geometry = _as_aten_wants(args[0], Geometry(*args[3:9]))
+        input, geometry = as_aten_wants(args[0], Geometry(*args[3:9]))
         return [torch.ops.aten.convolution(input, args[1], args[2], *geometry)]
 
 
@@ -84,7 +84,7 @@ class Backward(Operator):
 
     def request(self, arch: Arch, outputs: Sequence[Tensor], *args: Any) -> Request:
         (grad, input, weight), geometry, mask = args[:3], Geometry(*args[3:9]), args[9]
-        problem = _problem(input, weight, grad, geometry, arch)
+        problem = problem_of(input, weight, grad, geometry, arch)
         dy, x = view_of("grad_output", 0, grad), view_of("input", 1, input)
         tasks: list[Task | BiasGradient] = []
         if mask[0]:
@@ -103,13 +103,13 @@ class Backward(Operator):
 
     def fall_back(self, *args: Any) -> Sequence[Tensor | None]:
         grad, original, weight = args[:3]
-        input, geometry = _as_aten_wants(original, Geometry(*args[3:9]))
+        input, geometry = as_aten_wants(original, Geometry(*args[3:9]))
         backward = torch.ops.aten.convolution_backward
         dx, dw, db = backward(grad, input, weight, [grad.shape[1]], *geometry, args[9])
         return None if dx is None else dx[tuple(map(slice, original.shape))], dw, db
 
 
-def _problem(
+def problem_of(
     input: Tensor, weight: Tensor, output: Tensor, geometry: Geometry, arch: Arch
 ) -> Problem:
     x, y = (output, input) if geometry.transposed else (input, output)
@@ -129,7 +129,7 @@ def _empty_weight_gradient(
     return result
 
 
-def _as_aten_wants(input: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
+def as_aten_wants(input: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
     """aten pads both sides alike, so the extra padding after the input has to be made."""
     if geometry.transposed or not any(geometry.output_padding):
         return input, geometry

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function_variadic
+from torch.utils.flop_counter import register_flop_formula
 
 from cutlass_conv.generator.arch import Arch
 from cutlass_conv.ops.autograd import convolve, differentiable, gradients, total
 from cutlass_conv.ops.context import current_target
-from cutlass_conv.ops.convolution import _as_aten_wants, _problem
+from cutlass_conv.ops.convolution import as_aten_wants, pass_flops, problem_of
 from cutlass_conv.ops.geometry import (
     Geometry,
     check_alike,
@@ -107,7 +108,7 @@ def fused_conv2d(
             f"{list(input.shape)} and weight {list(weight.shape)}"
         )
     window = window_of(weight.shape[2:], stride, padding, dilation)
-    settings = *window, integer(groups, "groups"), activation, float(negative_slope), None
+    settings = *window, integer(groups, "groups"), activation, float(negative_slope), None, ()
     if input.dim() == 4:
         return run_fused(*tensors, *settings)
     batch = None if residual is None else residual.unsqueeze(0)
@@ -141,13 +142,17 @@ def run_fused(*args: Any) -> Tensor:
 
 
 class Fused(Operator):
-    """`channels_last` sets the output's format. With None it is that of a plain convolution."""
+    """`channels_last` sets the output's format. With None it is that of a plain convolution.
+
+    `diagonal` is empty, or the C and K of the blocks on the diagonal of a weight that `fuse` packed.
+    """
 
     name = "fused_convolution"
     schema = (
         "(Tensor input, Tensor weight, Tensor? scale, Tensor? bias, Tensor? residual, "
         "int[] stride, int[] padding, int[] dilation, int[] extra_padding, int groups, "
-        "str activation, float negative_slope, bool? channels_last, str target) -> Tensor"
+        "str activation, float negative_slope, bool? channels_last, int[] diagonal, str target)"
+        " -> Tensor"
     )
     tensors = 5
 
@@ -162,10 +167,11 @@ class Fused(Operator):
             for slot, name in enumerate(("scale", "bias", "residual"), 2)
         )
         epilogue = Epilogue(scale, bias, residual, Activation[args[10].upper()], args[11])
-        problem = _problem(args[0], args[1], outputs[0], _geometry(args), arch)
+        problem = problem_of(args[0], args[1], outputs[0], _geometry(args), arch)
         x, w = view_of("input", 0, args[0]), view_of("weight", 1, args[1])
         y = view_of("output", 5, outputs[0])
-        return Request((Task(Pass.FPROP, problem, x, w, y, epilogue),), slots=6)
+        diagonal = (args[13][0], args[13][1]) if args[13] else None
+        return Request((Task(Pass.FPROP, problem, x, w, y, epilogue, diagonal),), slots=6)
 
     def fall_back(self, *args: Any) -> Sequence[Tensor]:
         return [_by_torch(args)]
@@ -187,6 +193,12 @@ def _checked_shape(args: Sequence[Any]) -> tuple[int, ...]:
     shape = output_shape(input, weight, _geometry(args))
     check_shape("residual", residual, shape, weight)
     check_alike(input, weight=weight, residual=residual)
+    if block := args[13]:
+        count, rest = divmod(weight.shape[0] // args[9], max(block[-1], 1))
+        if len(block) != 2 or min(block) < 1 or rest or count * block[0] > weight.shape[1]:
+            raise RuntimeError(
+                f"blocks of {list(block)} do not tile a weight of {list(weight.shape)}"
+            )
     for name, vector in (("scale", scale), ("bias", bias)):
         check_shape(name, vector, shape[1:2], weight)
         if vector is not None and (vector.dtype, vector.device) != (_wide(input), input.device):
@@ -226,7 +238,7 @@ def _before_activation(sums: Tensor, scale: Any, bias: Any, residual: Any) -> An
 
 
 def _by_torch(args: Sequence[Any]) -> Tensor:
-    input, geometry = _as_aten_wants(args[0], _geometry(args))
+    input, geometry = as_aten_wants(args[0], _geometry(args))
     sums = _ATEN.convolution(input, args[1], None, *geometry)
     return (
         ACTIVATIONS[args[10]].value(_before_activation(sums, *args[2:5]), args[11]).to(sums.dtype)
@@ -262,14 +274,14 @@ def _chained(ctx: Any, saved: tuple, grad: Tensor, sums: Tensor | None) -> Tenso
     elif ctx.recomputes:
         stride, padding, dilation, _, extra, groups = ctx.geometry
         point = _fused(
-            *saved[:5], stride, padding, dilation, extra, groups, "none", 0.0, None, ctx.target
+            *saved[:5], stride, padding, dilation, extra, groups, "none", 0.0, None, (), ctx.target
         )
     return ACTIVATIONS[ctx.activation].chain(grad, point, ctx.slope)
 
 
 def _backward(ctx: Any, grad: Any) -> tuple:
     if grad is None:
-        return (None,) * 14
+        return (None,) * 15
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad
     x, w, scale = saved[:3]
     sums: Any = convolve(x, w, None, *ctx.geometry, ctx.target) if needs[2] else None
@@ -282,7 +294,7 @@ def _backward(ctx: Any, grad: Any) -> tuple:
     if needs[0] or needs[1]:
         scaled = grad if scale is None else (grad * _per_channel(scale)).to(grad.dtype)
         for_x, for_w, _ = gradients(scaled, x, w, ctx.geometry, (*needs[:2], False), ctx.target)
-    return for_x, for_w, for_scale, for_bias, grad if needs[4] else None, *[None] * 9
+    return for_x, for_w, for_scale, for_bias, grad if needs[4] else None, *[None] * 10
 
 
 def _jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -302,6 +314,7 @@ def _jvp(ctx: Any, *tangents: Any) -> Tensor:
 
 
 FUSED = Fused().op
+register_flop_formula(FUSED.overloadpacket)(lambda _, w, *rest, out_shape: pass_flops(w, out_shape))
 _fused = differentiable(FUSED, _save, _backward, _jvp)
 _AUTOCAST_KEYS = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
 for _key in _AUTOCAST_KEYS:

@@ -28,7 +28,7 @@ def to_nhwc(input: Tensor, align: int = 1) -> Tensor:
     torch.Size([2, 5, 7, 4])
     """
     _check_rank("to_nhwc", input, (3, 4))
-    return _packed(input.movedim(-3, -1), align)
+    return packed(input.movedim(-3, -1), align)
 
 
 def to_krsc(weight: Tensor, align: int = 1) -> Tensor:
@@ -38,7 +38,7 @@ def to_krsc(weight: Tensor, align: int = 1) -> Tensor:
     torch.Size([16, 7, 7, 3])
     """
     _check_rank("to_krsc", weight, (4,))
-    return _packed(weight.movedim(1, -1), align)
+    return packed(weight.movedim(1, -1), align)
 
 
 def to_nchw(input: Tensor, channels: int | None = None) -> Tensor:
@@ -49,7 +49,7 @@ def to_nchw(input: Tensor, channels: int | None = None) -> Tensor:
     """
     _check_rank("to_nchw", input, (3, 4))
     kept = input if channels is None else input.narrow(-1, 0, channels)
-    return _packed(kept.movedim(-1, -3), 1)
+    return packed(kept.movedim(-1, -3), 1)
 
 
 def _check_rank(function: str, tensor: Tensor, ranks: tuple[int, ...]) -> None:
@@ -58,7 +58,7 @@ def _check_rank(function: str, tensor: Tensor, ranks: tuple[int, ...]) -> None:
         raise RuntimeError(f"{function}() expected a {wanted} tensor, got {list(tensor.shape)}")
 
 
-def _packed(tensor: Tensor, align: int) -> Tensor:
+def packed(tensor: Tensor, align: int) -> Tensor:
     if align < 1:
         raise ValueError(f"align must be at least 1, got {align}")
     width = round_up(tensor.shape[-1], align)

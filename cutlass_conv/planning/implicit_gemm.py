@@ -38,7 +38,7 @@ from cutlass_conv.problem import Pair, Pass, Problem, ceil_div, round_up
 # the stem's input's, in 32 bits.
 _MASK_BITS = 32
 _FILTER_ELEMENTS = 2**20
-_STEM_BYTES = 2**28
+STEM_BYTES = 2**28
 # Small groups share a tile of this width.
 _PACKED_WIDTH = 32
 # A share of wgrad's reduction that is shorter than this does not repay its partial sums.
@@ -77,7 +77,7 @@ class _Arguments(NamedTuple):
 
 def routes(task: Task, info: DeviceInfo) -> Iterable[GemmRoute]:
     kernels = implicit_gemm_kernels(info.arch, task.problem.dtype, task.kind)
-    able = [kernel for kernel in kernels if _can_do(kernel, task.problem)]
+    able = [kernel for kernel in kernels if can_do(kernel, task.problem)]
     # Every pass then pads a stem's input alike, and can share the copy.
     able = [kernel for kernel in able if kernel.iterator is Iterator.STEM] or able
     return _routes_of(able, task)
@@ -87,7 +87,7 @@ def custom_routes(task: Task, info: DeviceInfo, names: Iterable[str]) -> list[Ge
     """Through those of the named kernels that users made, and that can do the task."""
     specs = filter(None, (custom_spec(name, info.arch.number < 80) for name in names))
     fitting = (spec for spec in specs if (spec.kind, spec.dtype) == (task.kind, task.problem.dtype))
-    able = [spec for spec in fitting if spec.runs_on(info.arch) and _can_do(spec, task.problem)]
+    able = [spec for spec in fitting if spec.runs_on(info.arch) and can_do(spec, task.problem)]
     return _routes_of(able, task)
 
 
@@ -96,7 +96,7 @@ def _routes_of(kernels: Iterable[ImplicitGemmSpec], task: Task) -> list[GemmRout
     return [GemmRoute(kernel, waves) for kernel in kernels for waves in all_waves]
 
 
-def _can_do(kernel: ImplicitGemmSpec, problem: Problem) -> bool:
+def can_do(kernel: ImplicitGemmSpec, problem: Problem) -> bool:
     rows, columns = problem.rows, problem.columns
     if kernel.kind is Pass.DGRAD:
         is_dilated = rows.dilation > 1 or columns.dilation > 1
@@ -107,7 +107,7 @@ def _can_do(kernel: ImplicitGemmSpec, problem: Problem) -> bool:
     if kernel.iterator is Iterator.STEM:
         window = (rows.reach + rows.pad) * columns.size * STEM_CHANNELS * problem.dtype.size
         filters = problem.k * problem.taps * STEM_CHANNELS * problem.dtype.size
-        fits = max(2 * window, filters) < _STEM_BYTES
+        fits = max(2 * window, filters) < STEM_BYTES
         return problem.groups == 1 and problem.c <= STEM_CHANNELS and fits
     if kernel.iterator is Iterator.OPTIMIZED and kernel.kind is not Pass.WGRAD:
         is_small = problem.taps * problem.c_per_group < _FILTER_ELEMENTS
@@ -163,7 +163,7 @@ class GemmRoute:
         epilogue = staging.stage_epilogue(draft, task.epilogue)
         max_bytes = draft.options.max_bytes
         if kernel.iterator is Iterator.STEM:
-            max_bytes = min(max_bytes, _STEM_BYTES)
+            max_bytes = min(max_bytes, STEM_BYTES)
 
         with staging.staged_output(draft, task.output) as output:
             x, y = (source, output) if is_fprop else (output, source)

@@ -123,7 +123,7 @@ def _run(packed: Problem) -> int:
 def _able(packed: Problem, arch: Arch) -> list[NarrowGemmSpec]:
     wanted = Iterator.STEM if packed.c == STEM_CHANNELS else Iterator.OPTIMIZED
     kernels = (kernel for kernel in narrow_gemms(arch, packed.dtype) if kernel.iterator is wanted)
-    return [kernel for kernel in kernels if implicit_gemm._can_do(kernel, packed)]
+    return [kernel for kernel in kernels if implicit_gemm.can_do(kernel, packed)]
 
 
 def _without_unread_pixels(task: Task) -> Task:
@@ -166,7 +166,7 @@ def _add_quantize(draft: Draft, x: View, scale: View, packed: Problem) -> View:
 def _add_gemm(draft: Draft, kernel: NarrowGemmSpec, task: Task, input_scale: View) -> None:
     max_bytes, y = draft.options.max_bytes, task.y
     if kernel.iterator is Iterator.STEM:
-        max_bytes = min(max_bytes, implicit_gemm._STEM_BYTES)
+        max_bytes = min(max_bytes, implicit_gemm.STEM_BYTES)
     # Stores take 64-bit offsets, and no cut would bring the planes of an NCHW output any closer.
     for piece in pieces(replace(task, y=y.narrow(3, 0, 1)), max_bytes):
         part = piece.y.restrided((*piece.y.shape[:3], y.shape[3]), y.strides)

@@ -203,7 +203,7 @@ def test_autocast_keeps_scale_and_bias_in_fp32(device):
     with torch.autocast(device.type, torch.float16):
         found = ours(given, "relu")
         tensors = given["input"], given["weight"], given["scale"], None, given["residual"]
-        direct = FUSED(*tensors, [1, 2], [1, 1], [1, 1], [0, 0], 1, "relu", 0.0, None, "")
+        direct = FUSED(*tensors, [1, 2], [1, 1], [1, 1], [0, 0], 1, "relu", 0.0, None, [], "")
     assert found.any()
     assert torch.equal(found.cpu(), unfused(given, "relu").half())
     assert torch.equal(found, direct)
@@ -213,7 +213,7 @@ def test_autocast_keeps_scale_and_bias_in_fp32(device):
 def test_opcheck(activation, device):
     given = operands("dense", device)
     tensors = [given[n].requires_grad_() for n in ("input", "weight", "scale", "bias", "residual")]
-    settings = [1, 2], [1, 1], [1, 1], [0, 0], 1, activation, 0.0, None, current_target()
+    settings = [1, 2], [1, 1], [1, 1], [0, 0], 1, activation, 0.0, None, [], current_target()
     torch.library.opcheck(FUSED, (*tensors, *settings))
 
 

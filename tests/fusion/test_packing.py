@@ -4,7 +4,7 @@ from torch import nn
 
 import cutlass_conv as cc
 from cutlass_conv.nn.fusion import fuse
-from tests.fusion.support import assert_same, images
+from tests.fusion.support import assert_same, images, with_statistics
 
 # Input channels, output channels and groups.
 SHAPES = [(1, 8, 1), (3, 32, 1), (6, 8, 1), (20, 12, 1), (24, 24, 24), (12, 24, 12), (128, 128, 32)]
@@ -22,6 +22,21 @@ def test_no_call_copies_a_weight(c, k, groups, dtype):
         plan = cc.explain(fused, x, arch=arch)
         assert plan.launches
         assert "weight" not in [made.operand for made in plan.copies]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("c", "k", "groups"), [(32, 32, 8), (128, 64, 16), (12, 18, 6)])
+def test_a_nan_stays_in_its_own_group_of_a_packed_weight(arch, c, k, groups):
+    model = nn.Sequential(nn.Conv2d(c, k, 3, groups=groups), nn.BatchNorm2d(k), nn.ReLU())
+    x = images(2, c, 6, 5).half()
+    fused = fuse(with_statistics(model).half(), x)
+    x[1, c - 3, 2, 2] = torch.nan
+    with cc.simulate(arch), cc.strict():
+        y = fused(x)
+    assert y.isnan().any((0, 2, 3)).sum() == k // groups
+    torch.testing.assert_close(
+        y.float(), model.float()(x.float()), rtol=0, atol=5e-3, equal_nan=True
+    )
 
 
 def test_groups_that_cannot_be_packed_are_reported():

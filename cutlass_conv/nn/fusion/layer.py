@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cutlass_conv.nn.fusion.packing import choose_packing, pack, unpack
 from cutlass_conv.nn.fusion.runtime import Ending, convolve, wide_type
-from cutlass_conv.ops.layout import _packed
+from cutlass_conv.ops.layout import packed
 
 
 class FusedLayer(nn.Module):
@@ -44,18 +44,18 @@ class FusedLayer(nn.Module):
             raise RuntimeError(
                 f"expected a 4D input with {self.in_channels} channels, got {list(input.shape)}"
             )
-        groups, _, channels, padded, _ = self.packing
+        groups, joined, channels, padded, _ = self.packing
         if padded != channels:
             parts = input.movedim(1, 3).unflatten(3, (groups, channels))
-            input = _packed(parts, padded).flatten(3).movedim(3, 1)
+            input = packed(parts, padded).flatten(3).movedim(3, 1)
         # `Module.__getattr__` would take a microsecond for each of these.
         weight: Any = self._parameters.get("weight")
         if weight is None:  # a replica of `DataParallel` holds it as a plain attribute
             weight = self.weight
         vectors = self._buffers["scale"], self._buffers["bias"]
-        return convolve(
-            input, weight, vectors, residual, self.window, groups, self.ending, channels_last
-        )
+        diagonal = (channels // joined, len(weight) // self.groups) if joined > 1 else ()
+        settings = self.window, groups, self.ending, channels_last, diagonal
+        return convolve(input, weight, vectors, residual, *settings)
 
     def extra_repr(self) -> str:
         k, _, r, s = self.weight.shape

@@ -60,14 +60,17 @@ def convolve(
     groups: int,
     ending: tuple[str, float, str],
     channels_last: bool | None,
+    diagonal: tuple[int, ...] = (),
 ) -> Tensor:
     if window[1] is None:
         window = _same_window(input, weight, window)
     operands, (activation, slope, written) = (input, weight, *vectors), ending
     if residual is None or _fits(residual, input, weight, window):
-        return run_fused(*operands, residual, *window, groups, activation, slope, channels_last)
+        return run_fused(
+            *operands, residual, *window, groups, activation, slope, channels_last, diagonal
+        )
     # It had the output's shape and type in the example. Now the add broadcasts or promotes.
-    result = run_fused(*operands, None, *window, groups, "none", 0.0, channels_last)
+    result = run_fused(*operands, None, *window, groups, "none", 0.0, channels_last, diagonal)
     total = result + residual
     dtype = {"output": result, "residual": residual}.get(written, total).dtype
     return ACTIVATIONS[activation].value(total.to(dtype), slope)
