@@ -11,7 +11,7 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Arch:
-    """An architecture's limits, and nominal rates of one GPU that stands for it in the cost model."""
+    """An architecture's limits, and the nominal rates of one such GPU for the cost model."""
 
     number: int
     shared_per_block: int

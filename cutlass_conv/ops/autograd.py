@@ -196,11 +196,11 @@ def _backward_save(ctx: Any, args: tuple, outputs: tuple[Tensor, ...]) -> None:
 
 
 def _backward_backward(ctx: Any, *grads: Tensor | None) -> tuple:
-    saved = _, x, w = ctx.saved_tensors  # once only: checkpointing gives them up as they are read
+    dy, x, w = ctx.saved_tensors  # once only: checkpointing gives them up as they are read
     dx, dw, db = (grad if kept else None for grad, kept in zip(grads, ctx.mask, strict=True))
     needs = _needed(ctx)
     for_grad = _linearised(ctx, x, w, dx, dw, db) if needs[0] else None
-    return (for_grad, *_crossed(ctx, *saved, dx, dw, needs[1:]), *[None] * 8)
+    return (for_grad, *_crossed(ctx, dy, x, w, dx, dw, needs[1:]), *[None] * 8)
 
 
 def _backward_jvp(ctx: Any, *tangents: Tensor | None) -> tuple:

@@ -144,7 +144,7 @@ def run_fused(*args: Any) -> Tensor:
 class Fused(Operator):
     """`channels_last` sets the output's format. With None it is that of a plain convolution.
 
-    `diagonal` is empty, or the C and K of the blocks on the diagonal of a weight that `fuse` packed.
+    `diagonal` is empty, or the C and K of each block of a block-diagonal weight from `fuse`.
     """
 
     name = "fused_convolution"

@@ -108,7 +108,7 @@ class _Planner:
         problem, arithmetic = task.problem, self.arithmetic
         sizes = task.x.count, task.w.count, task.y.count, problem.taps, problem.c_per_group
         seen = arithmetic.seen(*sizes)
-        # The ordinary kernels pack small groups into a tile, where a NaN would cross between them.
+        # For small groups the ordinary kernels would copy the rounded operands once more.
         is_dense = problem.groups == 1 or not (problem.is_depthwise or groups_per_tile(problem) > 1)
         if arithmetic.rounds(*INNER) or Stage.ACCUMULATOR in arithmetic.wide or not is_dense:
             kernel, sums = self._add_sums(task, seen)

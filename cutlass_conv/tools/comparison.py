@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cutlass_conv.nn.conversion import layer_label
 from cutlass_conv.ops.context import trace
-from cutlass_conv.ops.operator import Operator
+from cutlass_conv.ops.operator import CUDNN_WON, Operator
 from cutlass_conv.planning.request import Task
 from cutlass_conv.quant.inference.convolution import NarrowConvolution
 from cutlass_conv.quant.judging import Yardstick, yardstick
@@ -137,7 +137,10 @@ class _Judge(Watcher):
         with trace() as ran:
             result = operator.op(*args)
         ours = (result,) if isinstance(result, Tensor) else result
-        if isinstance(plan := operator.plan(info, *args), str):
+        plan = operator.plan(info, *args)
+        if CUDNN_WON in ran.fallbacks:
+            plan = CUDNN_WON
+        if isinstance(plan, str):
             self.on_fallback(site, plan, args, result)
         if isinstance(plan, str) or not ran.launches:
             return ours

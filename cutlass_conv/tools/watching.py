@@ -16,7 +16,7 @@ from cutlass_conv.devices.base import Device
 from cutlass_conv.errors import UnsupportedError
 from cutlass_conv.nn.conversion import conversion_report, layer_label
 from cutlass_conv.ops.context import NO_DEVICE, binding_for, trace
-from cutlass_conv.ops.operator import OPERATORS, Operator
+from cutlass_conv.ops.operator import CUDNN_WON, OPERATORS, Operator
 from cutlass_conv.planning.request import BiasGradient, Packing, Task
 from cutlass_conv.tools.borrowing import gradients_kept, tensors_in
 
@@ -63,8 +63,8 @@ def check_runnable(model: nn.Module, inputs: tuple, tool: str) -> None:
 
 
 def nothing_ran(model: nn.Module, tool: str, reasons: Iterable[str]) -> Exception:
-    report = conversion_report(model)
-    if not report.converted:
+    reasons = list(reasons)
+    if not conversion_report(model).converted and not any(CUDNN_WON in r for r in reasons):
         return ValueError(
             f"{tool} found no converted layer: call cutlass_conv.convert(model) first"
         )

@@ -124,6 +124,8 @@ def test_cudnn_competes_only_on_request(layer):
     assert convolution_kernel(model, x) is None
     assert (model(x).stride(), model(x).tolist()) == (expected.stride(), expected.tolist())
     assert "cuDNN won" in str(cc.explain(model, x))
+    with pytest.raises(cc.UnsupportedError, match="cuDNN won"):
+        cc.compare(model, x)
     with cc.strict():
         assert convolution_kernel(model, x)
     cc.tune(model, x, clock=clock)
