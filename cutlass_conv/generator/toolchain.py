@@ -23,7 +23,7 @@ from cutlass_conv.generator.arch import Arch
 
 OWN_HEADERS = Path(__file__).parent / "include"
 SWITCHED_OFF = "compiling is switched off by CUTLASS_CONV_COMPILE=0"
-_INSTALL_NVCC = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]>=13,<14', or set CUDA_HOME"
+_INSTALL_NVCC = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.0.*', or set CUDA_HOME"
 # The first nvcc release for each architecture; CUTLASS needs 12.0 for the rest.
 _OLDEST_NVCC = {100: (12, 8), 120: (12, 8)}
 _INSTALL_GXX = "install g++ (apt install g++, or dnf install gcc-c++), or set CXX to its path"
