@@ -136,6 +136,8 @@ def implicit_gemm_kernels(arch: Arch, dtype: DType, kind: Pass) -> tuple[Implici
         ImplicitGemmSpec(kind, dtype, tile, iterator, strided, turing)
         for strided in ((False, True) if kind is Pass.DGRAD else (False,))
         for tile, iterator in variants
+        # Blackwell's ptxas spills in the widest strided dgrad, which has no register to spare.
+        if not (strided and tile.n == 128 and arch.number >= 100)
     )
 
 

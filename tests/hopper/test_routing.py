@@ -81,7 +81,7 @@ def test_an_expanded_batch_is_not_copied():
 @pytest.mark.parametrize("max_bytes", [4000, 1500, 300])
 @pytest.mark.parametrize("stride", [(1, 1), (2, 3)])
 def test_launches_are_cut_to_a_size_limit(max_bytes, stride):
-    with override(Options(SMALLEST, max_bytes)), hopper() as device:
+    with override(Options(SMALLEST, max_bytes=max_bytes)), hopper() as device:
         ran = assert_exact(replace(PLAIN, stride=stride), device)
     for kind in Pass:
         assert sum(name.startswith(f"wgmma_{kind.value}") for name in kernels(ran)) > 1

@@ -37,7 +37,9 @@ def network():
 @pytest.fixture(scope="module")
 def digits():
     data = load_digits()
-    return torch.tensor(data.images, dtype=torch.float32)[:, None] / 16, torch.tensor(data.target)
+    order = torch.randperm(len(data.target), generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(data.images, dtype=torch.float32)[:, None] / 16
+    return images[order], torch.tensor(data.target)[order]
 
 
 def train(model, digits, steps):
@@ -46,10 +48,11 @@ def train(model, digits, steps):
     weights = [layer.weight for layer in model if isinstance(layer, nn.Conv2d)]
     start = [weight.detach().clone() for weight in weights]
     # Plain SGD: Adam would hide a gradient of the wrong size.
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9), []
     for step in range(steps):
         batch = slice(step * BATCH, (step + 1) * BATCH)
         optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
         loss = F.cross_entropy(model(images[batch]), labels[batch])
         loss.backward()
         optimizer.step()
