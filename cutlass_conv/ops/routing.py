@@ -21,7 +21,8 @@ def route(input: Tensor, weight: Tensor | None = None) -> str | None:
     """The `target` to give an operator, or None, once noted, if the call is PyTorch's."""
     target = ""
     # An exported program runs wherever it is loaded, so it holds our operator and no device.
-    if input.is_cpu and not torch.compiler.is_exporting():
+    # Torch 2.11's `is_exporting()` is true under torch.compile as well, so its flag is read.
+    if input.is_cpu and not torch.compiler._is_exporting_flag:
         target = current_target()
         if not target:
             note_fallback(NO_DEVICE, warn=False)

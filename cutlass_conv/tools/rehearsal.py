@@ -25,13 +25,15 @@ _ELEMENTWISE = {
     *(getattr(_ATEN, name) for name in (*_ACTIVATIONS, "relu", "add", "mul")),
     *(getattr(_ATEN, f"{name}_backward") for name in (*_ACTIVATIONS, "softplus", "threshold")),
 }
-# The first result of these has the shape and the memory format of one argument.
+# The first result of these has the memory format of one argument.
 _FORMAT_OF = {_ATEN.cudnn_batch_norm.default: 0, _ATEN.cudnn_batch_norm_backward.default: 0}
 _FORMAT_ON_CPU = _FORMAT_OF | {
     _ATEN.channel_shuffle.default: 0,
     _ATEN.native_group_norm.default: 0,
     _ATEN.native_group_norm_backward.default: 1,
+    _ATEN.reflection_pad2d.default: 0,
     _ATEN.reflection_pad2d_backward.default: 1,
+    _ATEN.replication_pad2d.default: 0,
     _ATEN.replication_pad2d_backward.default: 1,
     _ATEN.roll.default: 0,
 }
@@ -91,7 +93,8 @@ def rehearse(func: Any, args: tuple, kwargs: dict) -> Any:
             "before that, such as its backbone, or run it inside cutlass_conv.trace()."
         ) from error
     if func in _FORMAT_ON_CPU and (func in _FORMAT_OF or first.is_cpu):
-        main = _in_format_of(args[_FORMAT_ON_CPU[func]])
+        main = result if isinstance(result, Tensor) else result[0]
+        main = _in_format_of(args[_FORMAT_ON_CPU[func]], None if main is None else main.shape)
         return main if isinstance(result, Tensor) else (main, *result[1:])
     return result
 
@@ -113,12 +116,13 @@ def _elementwise_result(operands: Sequence[Tensor]) -> Tensor:
     return _empty(leader, shape, strides)
 
 
-def _in_format_of(tensor: Tensor) -> Tensor:
+def _in_format_of(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    shape = tensor.shape if shape is None else shape
     is_last = tensor.dim() == 4 and is_channels_last(tensor, tensor)
     layout = torch.channels_last if is_last else torch.contiguous_format
     with no_dispatch():
-        strides = torch.empty(tensor.shape, device="meta", memory_format=layout).stride()
-    return _empty(tensor, tensor.shape, strides)
+        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
+    return _empty(tensor, shape, strides)
 
 
 def _per_channel(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
