@@ -19,7 +19,7 @@ from cutlass_conv.planning.depthwise_search import WARP, Choice, best_tiling, ch
 from cutlass_conv.planning.movement import add_sum
 from cutlass_conv.planning.plan import Draft
 from cutlass_conv.planning.request import Task
-from cutlass_conv.planning.splitting import phases, pieces
+from cutlass_conv.planning.splitting import pieces
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Axis, Pass, round_up
 
@@ -56,9 +56,7 @@ class DepthwiseRoute:
             x, y = (source, output) if is_fprop else (output, source)
             parts = [replace(task, x=x, y=y, epilogue=epilogue)]
             if not is_fprop and any(map(_needs_launches, (problem.rows, problem.columns))):
-                parts = phases(parts[0])
-                if sum(part.x.count for part in parts) < x.count:
-                    staging.add_bias_fill(draft, x.narrow(3, 0, problem.c), epilogue.bias)
+                parts = staging.stage_phases(draft, parts[0], problem.c)
             for part in parts:
                 for piece in pieces(part, draft.options.max_bytes):
                     self._launch_stencil(draft, _widest_across(piece))

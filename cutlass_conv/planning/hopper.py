@@ -19,7 +19,7 @@ from cutlass_conv.planning.hopper_launches import (
 from cutlass_conv.planning.movement import add_sum
 from cutlass_conv.planning.plan import Draft, Route
 from cutlass_conv.planning.request import Task
-from cutlass_conv.planning.splitting import phases, pieces
+from cutlass_conv.planning.splitting import pieces
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Pass, ceil_div, round_up
 
@@ -76,9 +76,7 @@ class PixelRoute:
             x, y = (source, output) if is_fprop else (output, source)
             parts = [Task(task.kind, problem, x, w, y, epilogue)]
             if not is_fprop and problem.is_strided:
-                parts = phases(parts[0])
-                if sum(part.x.count for part in parts) < x.count:
-                    staging.add_bias_fill(draft, x.narrow(3, 0, problem.c), epilogue.bias)
+                parts = staging.stage_phases(draft, parts[0], problem.c)
             for part in parts:
                 for piece in pieces(part, draft.options.max_bytes):
                     launch_pixels(draft, self.tiling, piece)

@@ -30,7 +30,7 @@ from cutlass_conv.planning.arguments import (
 from cutlass_conv.planning.cost import Work, peak_macs, sm_fill, touched_bytes
 from cutlass_conv.planning.plan import Draft
 from cutlass_conv.planning.request import Task
-from cutlass_conv.planning.splitting import phases, pieces
+from cutlass_conv.planning.splitting import pieces
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Pair, Pass, Problem, ceil_div, round_up
 
@@ -171,9 +171,7 @@ class GemmRoute:
             diagonal = block if packed > 1 else task.diagonal
             parts = [Task(task.kind, problem, x, w, y, epilogue, diagonal)]
             if not is_fprop and problem.is_strided and not kernel.strided:
-                parts = phases(parts[0])
-                if sum(part.x.count for part in parts) < x.count:
-                    staging.add_bias_fill(draft, x, epilogue.bias)
+                parts = staging.stage_phases(draft, parts[0], x.shape[3])
             for part in parts:
                 for piece in pieces(part, max_bytes):
                     self._launch_pixels(draft, piece)

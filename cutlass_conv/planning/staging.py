@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from cutlass_conv.planning.movement import add_copy, add_sum
 from cutlass_conv.planning.plan import Draft
-from cutlass_conv.planning.request import Epilogue
+from cutlass_conv.planning.request import Epilogue, Task
+from cutlass_conv.planning.splitting import phases
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import round_up
 
@@ -90,9 +91,15 @@ def staged_output(draft: Draft, view: View, align: int = 1) -> Iterator[View]:
     draft.note_copy(view, reason)
 
 
-def add_bias_fill(draft: Draft, view: View, bias: View | None) -> None:
-    """What a pixel holds if no product reaches it."""
-    add_copy(draft, bias and bias.restrided(view.shape, (0, 0, 0, bias.strides[0])), view)
+def stage_phases(draft: Draft, task: Task, channels: int) -> list[Task]:
+    """The `phases` of a dgrad. Pixels that none of them writes first get the bias, or zeros.
+
+    `channels` leaves out any padding of X, which the bias does not cover.
+    """
+    parts, x, bias = phases(task), task.x.narrow(3, 0, channels), task.epilogue.bias
+    if sum(part.x.count for part in parts) < task.x.count:
+        add_copy(draft, bias and bias.restrided(x.shape, (0, 0, 0, bias.strides[0])), x)
+    return parts
 
 
 def _is_compact(draft: Draft, view: View) -> bool:
