@@ -23,8 +23,16 @@ from cutlass_conv.ops.geometry import (
     is_channels_last,
     output_shape,
 )
-from cutlass_conv.ops.operator import LIBRARY, Operator, view_of
-from cutlass_conv.ops.routing import Ints, autocast, check_tensors, integer, integers, route
+from cutlass_conv.ops.operator import Operator, view_of
+from cutlass_conv.ops.routing import (
+    Ints,
+    autocast,
+    check_tensors,
+    integer,
+    integers,
+    register_autocast,
+    route,
+)
 from cutlass_conv.planning.request import Epilogue, Request, Task
 from cutlass_conv.problem import Activation, Pass, named_padding
 
@@ -220,12 +228,6 @@ def _autocast(args: Sequence[Any]) -> tuple:
     return input, weight, scale, bias, residual, *args[5:]
 
 
-def _cast_and_call(*args: Any) -> Tensor:
-    cast, keys = _autocast(args), torch._C.DispatchKeySet
-    with torch._C._ExcludeDispatchKeyGuard(keys(_AUTOCAST_KEYS[0]) | keys(_AUTOCAST_KEYS[1])):
-        return FUSED(*cast)
-
-
 def _per_channel(vector: Tensor | None) -> Any:
     return None if vector is None else vector[:, None, None]
 
@@ -316,6 +318,4 @@ def _jvp(ctx: Any, *tangents: Any) -> Tensor:
 FUSED = Fused().op
 register_flop_formula(FUSED.overloadpacket)(lambda _, w, *rest, out_shape: pass_flops(w, out_shape))
 _fused = differentiable(FUSED, _save, _backward, _jvp)
-_AUTOCAST_KEYS = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
-for _key in _AUTOCAST_KEYS:
-    LIBRARY.impl(FUSED, _cast_and_call, _key.name)
+register_autocast(FUSED, _autocast)

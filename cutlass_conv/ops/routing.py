@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,15 +86,18 @@ def _is_cast(tensor: Tensor | None, device: str) -> bool:
     return tensor.is_floating_point() and tensor.dtype is not torch.float64
 
 
-def register_autocast(op: Any, tensors: int) -> None:
-    """For graphs that call `op` itself. `torch.library.register_autocast` would fix one dtype."""
+def register_autocast(op: Any, cast: Callable[[tuple], tuple]) -> None:
+    """For graphs that call `op` itself. `cast` takes and returns all its arguments.
+
+    `torch.library.register_autocast` would fix one dtype.
+    """
     keys = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
     both = torch._C.DispatchKeySet(keys[0]) | torch._C.DispatchKeySet(keys[1])
 
     def cast_and_call(*args: Any) -> Any:
-        operands = autocast(*args[:tensors])
+        operands = cast(args)
         with torch._C._ExcludeDispatchKeyGuard(both):
-            return op(*operands, *args[tensors:])
+            return op(*operands)
 
     for key in keys:
         LIBRARY.impl(op, cast_and_call, key.name)

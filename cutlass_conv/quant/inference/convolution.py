@@ -23,7 +23,7 @@ from cutlass_conv.ops.geometry import (
     output_shape,
 )
 from cutlass_conv.ops.operator import DTYPES, LIBRARY, Operator, view_of
-from cutlass_conv.ops.routing import register_autocast
+from cutlass_conv.ops.routing import autocast, register_autocast
 from cutlass_conv.planning.narrow import WIDE_TYPES, packing, plan_narrow, why_no_narrow_kernel
 from cutlass_conv.planning.plan import Plan
 from cutlass_conv.planning.request import Epilogue, Request, Task
@@ -146,5 +146,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
 
 
 NARROW = NarrowConvolution().op
-register_autocast(NARROW, tensors=1)
+register_autocast(NARROW, lambda args: autocast(args[0]) + args[1:])
 narrow_convolution = differentiable(NARROW, _save, _backward, _refuse)
