@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from cutlass_conv.nn.modules import CutlassConv1d, CutlassConv2d, CutlassConvTranspose2d
 from cutlass_conv.nn.weights import finish_moving
 from cutlass_conv.ops import functional
+from cutlass_conv.quant.conversion import rebase
 
 OURS: dict[type, type] = {
     nn.Conv1d: CutlassConv1d,
@@ -43,21 +44,13 @@ def is_converted(module: nn.Module) -> bool:
 
 def convert_class(layer: nn.Module) -> None:
     if not is_converted(layer):
-        _rebase(layer, _converted_class(parametrize.type_before_parametrizations(layer)))
+        rebase(layer, _converted_class(parametrize.type_before_parametrizations(layer)))
 
 
 def revert_class(layer: nn.Module) -> None:
     """A user's own subclass of one of our modules has nothing to go back to, and stays."""
     if original := _original.get(parametrize.type_before_parametrizations(layer)):
-        _rebase(layer, original)
-
-
-def _rebase(layer: nn.Module, base: type) -> None:
-    # A parametrized layer keeps its weight as a property of a class of its own, whose first base it
-    # returns to. Deep copies share that class, so it is made anew and never edited.
-    if parametrize.is_parametrized(layer):
-        base = type(f"Parametrized{base.__name__}", (base,), dict(vars(type(layer))))
-    layer.__class__ = base
+        rebase(layer, original)
 
 
 def _converted_class(original: type) -> type:

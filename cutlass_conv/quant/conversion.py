@@ -78,7 +78,7 @@ def _check_unfused(model: nn.Module, table: Mapping[str, Precision | None]) -> N
 
 def quantize_layer(layer: nn.Conv2d, precision: Precision) -> None:
     if not isinstance(layer, QuantConv2d):
-        _become(layer, _quantized_class(parametrize.type_before_parametrizations(layer)))
+        rebase(layer, _quantized_class(parametrize.type_before_parametrizations(layer)))
     assert isinstance(layer, QuantConv2d)
     layer.precision = precision
 
@@ -90,13 +90,16 @@ def unquantize_layer(layer: nn.Module) -> None:
     if original is not None:
         assert isinstance(layer, QuantConv2d)
         layer.drop_precision()
-        _become(layer, original)
+        rebase(layer, original)
 
 
-def _become(layer: nn.Module, kind: type) -> None:
-    """A parametrized layer has a class of its own on top, which holds its weight as a property."""
-    members = dict(vars(type(layer))) if parametrize.is_parametrized(layer) else None
-    layer.__class__ = type(f"Parametrized{kind.__name__}", (kind,), members) if members else kind
+def rebase(layer: nn.Module, base: type) -> None:
+    """Change a layer's class, and nothing else."""
+    # A parametrized layer keeps its weight as a property of a class of its own, whose first base it
+    # returns to. Deep copies share that class, so it is made anew and never edited.
+    if parametrize.is_parametrized(layer):
+        base = type(f"Parametrized{base.__name__}", (base,), dict(vars(type(layer))))
+    layer.__class__ = base
 
 
 def _quantized_class(subclass: Any) -> type:
