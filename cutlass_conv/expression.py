@@ -15,12 +15,13 @@ FORMAT_VERSION = 1
 _BY_ARITY = {
     1: "neg abs sign reciprocal logical_not floor ceil trunc round sqrt rsqrt exp expm1 log log1p "
     "erf tanh sin cos sigmoid relu relu6 silu gelu gelu_tanh hardsigmoid hardswish mish "
-    "log_sigmoid detach",
+    "log_sigmoid detach channel_sum",
     2: "add sub mul div pow lt le gt ge eq ne logical_and logical_or logical_xor maximum minimum "
     "clamp_min clamp_max leaky_relu elu",
     3: "fma where hardtanh softplus",
 }
-# Each operation is a function of `kernels/common/pointwise.h`.
+# Each operation is a function of `kernels/common/pointwise.h`, but for `channel_sum`: the sum over
+# a pixel's channels, which only a pointwise pass can take.
 ARITY = {name: arity for arity, names in _BY_ARITY.items() for name in names.split()}
 _VALUE = re.compile(r"y|[tcv](0|[1-9][0-9]{0,3})")
 
@@ -46,6 +47,10 @@ class Expression:
         """How many operands ("t") or constants ("c") must be given."""
         values = (*(one for _, *given in self.statements for one in given), *self.results)
         return max((int(one[1:]) + 1 for one in values if one[0] == letter), default=0)
+
+    @property
+    def sums_channels(self) -> bool:
+        return any(name == "channel_sum" for name, *_ in self.statements)
 
     def then(self, other: Expression) -> Expression:
         """`other` of this one's result. Its operands and constants come after this one's."""

@@ -31,13 +31,16 @@ _MARGIN = 1.1
 def choose(request: Request, info: DeviceInfo) -> Plan:
     """The plan for a request that `why_unsupported` has passed."""
     planned = replace(info, sm_count=request.options.sm_count or info.sm_count)
-    return _choose(request, planned, records.load(info), prebuilt_kernels(info.arch))
+    plan = _choose(request, planned, records.load(info), prebuilt_kernels(info.arch))
+    if isinstance(plan, str):
+        raise ToolchainError(plan)
+    return plan
 
 
 def candidates(request: Request, task: Task, info: DeviceInfo) -> list[tuple[str, Plan]]:
     """Distinct ways to do one task of a request, by route name. The cost model's comes first."""
     prebuilt = prebuilt_kernels(info.arch)
-    draft = Draft(replace(request, tasks=(task,)), info, movement, prebuilt.names)
+    draft = _draft(replace(request, tasks=(task,)), info, prebuilt)
     tried = _tried(draft, registry.routes(task, info), task, prebuilt)
     found: dict[tuple[Step, ...], tuple[str, Plan]] = {}
     for fork, route in (_best(draft, task, None, prebuilt), *sorted(tried, key=_rank)):
@@ -47,13 +50,28 @@ def candidates(request: Request, task: Task, info: DeviceInfo) -> list[tuple[str
     return list(found.values())
 
 
+def _draft(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Draft:
+    chosen: dict[Task, Route] = {}  # since every route of the main task asks the same
+
+    def plan(draft: Draft, task: Task) -> None:
+        if task not in chosen:
+            chosen[task] = _best(draft, task, None, prebuilt)[1]
+        chosen[task].add(draft, task)
+
+    return Draft(request, info, movement, prebuilt.names, plan)
+
+
 @lru_cache(maxsize=1024)
-def _choose(request: Request, info: DeviceInfo, tuned: Records, prebuilt: Prebuilt) -> Plan:
-    draft, overruled = Draft(request, info, movement, prebuilt.names), dict(request.options.routes)
+def _choose(request: Request, info: DeviceInfo, tuned: Records, prebuilt: Prebuilt) -> Plan | str:
+    """That no kernel can be had is remembered too, since a fused step asks on every call."""
+    draft, overruled = _draft(request, info, prebuilt), dict(request.options.routes)
     for task in request.tasks:
         key = records.task_key(task)
         winner = overruled.get(key) or tuned.winners.get(key)
-        draft, route = _best(draft, task, winner, prebuilt)
+        try:
+            draft, route = _best(draft, task, winner, prebuilt)
+        except ToolchainError as error:
+            return str(error)
         draft.close_stage(task.name, route, is_tuned=route.name == winner)
     is_free = request.options == Options()
     cudnn_won = is_free and tuned.winners.get(records.call_key(request)) == records.CUDNN

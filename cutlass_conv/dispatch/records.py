@@ -32,7 +32,7 @@ _loaded: dict[DeviceInfo, Records] = {}
 def task_key(task: AnyTask) -> str:
     """All that a task's speed depends on. It is stored, so its form belongs to the format."""
     if not isinstance(task, Task):
-        return f"{_TASK_WORDS[task.name]} {_view_key(task.source)}"
+        return f"{_TASK_WORDS.get(task.name, task.name)} {_view_key(task.source)}"
     problem, epilogue = task.problem, task.epilogue
     words = [task.kind.value, problem.dtype.value, f"g{problem.groups}"]
     words += (f"{a.size},{a.out},{a.taps},{a.stride},{a.pad},{a.dilation}" for a in problem.axes)
@@ -40,6 +40,10 @@ def task_key(task: AnyTask) -> str:
     words.append(epilogue.activation.value)
     if epilogue.function:
         words += f"[{epilogue.function}]", *map(_view_key, epilogue.operands)
+    if task.moments:
+        words.append("moments")
+    if task.shortcut:
+        words += "shortcut", _view_key(task.shortcut.x)
     return " ".join([*words, task.arithmetic.key] if task.arithmetic else words)
 
 

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import ARCHS, Arch
 from cutlass_conv.generator.spec import KernelSpec
-from cutlass_conv.kernels import depthwise, hopper, int8_fp8, mma, movement, rounding, stem
+from cutlass_conv.kernels import (
+    depthwise,
+    hopper,
+    int8_fp8,
+    mma,
+    movement,
+    pointwise,
+    rounding,
+    shortcuts,
+    stem,
+)
 from cutlass_conv.kernels.common.functor import EpilogueSpec, general_name
 from cutlass_conv.kernels.movement.routes import is_empty
+from cutlass_conv.kernels.pointwise.moments import measuring, measuring_after, with_slots
 from cutlass_conv.planning import flattening, patches
 from cutlass_conv.planning.plan import Adapted, Route
 from cutlass_conv.planning.request import AnyTask, Task
@@ -27,6 +39,7 @@ FAMILIES = {
     "int8_fp8": int8_fp8.FAMILY,
     "rounding": rounding.family(lambda task, info, names: routes(task, info, names)),
     "movement": movement.FAMILY,
+    "pointwise": pointwise.FAMILY,
 }
 
 
@@ -54,17 +67,30 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str] = ()) -> list
     def offered(one: AnyTask) -> list[Route]:
         return [route for family in FAMILIES.values() for route in family.routes(one, info, names)]
 
-    def adapted(simpler: Task, adapt: Callable[..., Any], label: str = "") -> list[Route]:
-        return [
-            Adapted(one.kernel, one, adapt, label, is_automatic=one.is_automatic)
-            for one in offered(simpler)
-        ]
-
+    if isinstance(task, Task) and task.moments:
+        inner, own = (
+            routes(one, info, names) for one in (replace(task, moments=None), with_slots(task))
+        )
+        able = [one for one in own if getattr(one.kernel, "may_measure", False)]
+        return _by_family(_adapted(able, measuring), _adapted(inner, measuring_after, "measure"))
+    if isinstance(task, Task) and task.shortcut:
+        able = [one for one in offered(task) if one.kernel.family == "hopper"]
+        apart = routes(replace(task, shortcut=None), info, names)
+        summed = _adapted(able, shortcuts.in_one_sum, "one_sum")
+        return _by_family(summed, _adapted(apart, shortcuts.as_residual))
     if not isinstance(task, Task) or task.problem.rank == 2:
         return offered(task)
-    pointwise = patches.over_patches(task)
-    first = adapted(pointwise, patches.gathering, "patches") if pointwise else []
-    return first + adapted(flattening.trimmed(task), flattening.trimming)
+    over_patches = patches.over_patches(task)
+    first = _adapted(offered(over_patches), patches.gathering, "patches") if over_patches else []
+    return first + _adapted(offered(flattening.trimmed(task)), flattening.trimming)
+
+
+def _adapted(inner: list[Route], adapt: Callable[..., Any], label: str = "") -> list[Route]:
+    return [Adapted(one.kernel, one, adapt, label, is_automatic=one.is_automatic) for one in inner]
+
+
+def _by_family(first: list[Route], second: list[Route]) -> list[Route]:
+    return sorted([*first, *second], key=lambda route: list(FAMILIES).index(route.kernel.family))
 
 
 def specs_called(name: str, archs: Iterable[Arch] = tuple(ARCHS.values())) -> list[KernelSpec]:

@@ -33,14 +33,14 @@ from cutlass_conv.ops.operator import (
 from cutlass_conv.planning.request import AnyTask, BiasGradient, Epilogue, Task
 from cutlass_conv.problem import Pass, Problem
 
-_GEOMETRY = (
+GEOMETRY = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 )
 
 
 class Forward(Operator):
     name = "convolution"
-    schema = f"(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, str target) -> Tensor"
+    schema = f"(Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, str target) -> Tensor"
 
     def outputs(self, device: torch.device | str, call: Call) -> Sequence[Tensor]:
         input, weight = call.input, call.weight
@@ -68,7 +68,7 @@ class Backward(Operator):
 
     name = "convolution_backward"
     schema = (
-        f"(Tensor grad_output, Tensor input, Tensor weight, {_GEOMETRY}, bool[3] output_mask, "
+        f"(Tensor grad_output, Tensor input, Tensor weight, {GEOMETRY}, bool[3] output_mask, "
         "str target) -> (Tensor, Tensor, Tensor)"
     )
 
@@ -135,11 +135,13 @@ def _empty_weight_gradient(
 
 
 def as_aten_wants(input: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
-    """aten pads both sides alike, so the extra padding after the input has to be made."""
+    """aten pads both sides alike, so what one side has more has to be made."""
     if geometry.transposed or not any(geometry.output_padding):
         return input, geometry
-    sides = [side for extra in reversed(geometry.output_padding) for side in (0, extra)]
-    return F.pad(input, sides), geometry._replace(output_padding=[0] * len(geometry.stride))
+    extras = geometry.output_padding
+    sides = [max(0, side) for extra in reversed(extras) for side in (-extra, extra)]
+    padding = [pad + min(0, extra) for pad, extra in zip(geometry.padding, extras, strict=True)]
+    return F.pad(input, sides), geometry._replace(padding=padding, output_padding=[0] * len(extras))
 
 
 FORWARD = Forward().op

@@ -204,7 +204,7 @@ def per_channel(vector: Tensor | None, like: Tensor) -> Any:
     return None if vector is None else vector.view(-1, *[1] * (like.dim() - 2))
 
 
-def _before_activation(sums: Tensor, scale: Any, bias: Any, residual: Any) -> Any:
+def before_activation(sums: Tensor, scale: Any, bias: Any, residual: Any) -> Any:
     wide = sums.to(wide_type(sums))
     return total(
         wide if scale is None else wide * per_channel(scale, sums),
@@ -223,7 +223,7 @@ def by_torch(call: Call, rounds_once: bool = False) -> Tensor:
             sums = _ATEN.convolution(input.float(), weight.float(), None, *geometry)
     else:
         sums = _ATEN.convolution(input, weight, None, *geometry)
-    before = _before_activation(sums, call.scale, call.bias, call.residual)
+    before = before_activation(sums, call.scale, call.bias, call.residual)
     return ACTIVATIONS[call.activation].value(before, call.negative_slope)
 
 
@@ -259,7 +259,7 @@ def _chained(ctx: Any, saved: tuple, grad: Tensor, sums: Tensor | None) -> Tenso
     """`grad` times the activation's derivative."""
     point = saved[5]
     if ctx.recomputes and sums is not None:
-        point = _before_activation(sums, *saved[2:5]).to(grad.dtype)
+        point = before_activation(sums, *saved[2:5]).to(grad.dtype)
     elif ctx.recomputes:
         stride, padding, dilation, _, extra, groups = ctx.geometry
         point = fused(
@@ -299,7 +299,7 @@ def _jvp(ctx: Any, *tangents: Any) -> Tensor:
     sums = conv(x, w)
     moved = total(torch.zeros_like(sums), conv(dx, w), conv(x, _without_padding(ctx, dw)))
     assert moved is not None
-    change = _before_activation(moved, scale, dbias, dresidual)
+    change = before_activation(moved, scale, dbias, dresidual)
     if dscale is not None:
         change = change + sums * per_channel(dscale, sums)
     return _chained(ctx, saved, change.to(sums.dtype), sums)

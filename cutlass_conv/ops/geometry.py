@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +17,7 @@ class Geometry(NamedTuple):
     """A convolution's arguments besides its tensors, with one value per spatial axis.
 
     In a convolution that is not transposed, `output_padding` is extra padding after the input,
-    which "same" needs for an even filter.
+    which "same" needs for an even filter. Causal padding makes it negative.
     """
 
     stride: Sequence[int]
@@ -54,7 +55,7 @@ def output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> tuple[int
         refuse(f"expected {axes} values each for stride, padding and dilation")
     if groups < 1 or min(*stride, *dilation) < 1:
         refuse("non-positive stride, dilation or groups is not supported")
-    if min(*padding, *extra) < 0:
+    if min(*padding, *(extra if transposed else map(operator.add, padding, extra))) < 0:
         refuse("negative padding is not supported")
     if any(n == 0 for n in weight.shape):
         refuse("expected a weight with no empty dimension")

@@ -10,8 +10,8 @@ from cutlass_conv.planning.grouping import GroupPacking
 
 def pack(weight: Tensor, packing: GroupPacking) -> Tensor:
     """Its shape is still PyTorch's KCRS, and its format is channels-last."""
-    k, _, r, s = weight.shape
-    packed = weight.new_zeros(k, r, s, packing.padded).movedim(3, 1)
+    k, _, *taps = weight.shape
+    packed = weight.new_zeros(k, *taps, packing.padded).movedim(-1, 1)
     blocks = _blocks(packed, packing)
     blocks.copy_(weight.reshape(blocks.shape))
     return packed

@@ -96,7 +96,7 @@ def touched_bytes(task: Task) -> int:
     if task.kind is not Pass.DGRAD:
         for axis in task.problem.axes:
             x = x * min(axis.size, axis.out * axis.taps) // max(1, axis.size)
-    return x + sum(others)
+    return x + sum(others) + (task.shortcut.w.count * task.w.dtype.size if task.shortcut else 0)
 
 
 def sector_bytes(run: int, *steps: int) -> int:

@@ -44,7 +44,7 @@ def flattened(task: Task, rank: int) -> Task:
         )
 
     x, w, y = map(merged, (task.x, task.w, task.y))
-    return replace(task, problem=problem, x=x, w=w, y=y).map_beside_output(merged)
+    return replace(task, problem=problem, x=x, w=w, y=y, padded_w=None).map_beside_output(merged)
 
 
 def _merge(task: Task, is_copied: Callable[[View], bool]) -> tuple[int, Problem] | None:
@@ -53,6 +53,7 @@ def _merge(task: Task, is_copied: Callable[[View], bool]) -> tuple[int, Problem]
         return None
     staged = task.x, task.y, task.epilogue.residual, *task.more_outputs
     views = [*(view for view in staged if view and not is_copied(view)), *task.epilogue.operands]
+    views += filter(None, (task.epilogue.slots, task.shortcut and task.shortcut.x))
     for first in range(3):
         problem = _merged(task.problem, first)
         if problem and all(view.flat_stride(first, first + 1) is not None for view in views):
@@ -77,6 +78,8 @@ def _merged(problem: Problem, first: int) -> Problem | None:
 def trimmed(task: Task) -> Task:
     """The task less the taps that meet only padding and the pixels that a stride skips, if that
     makes it 2D: a single frame under a 3x3x3 filter, say. Else the task as it is."""
+    if task.kind is Pass.DGRAD and not task.epilogue.is_bias_only:
+        return task
     for axes in ((), (1,), (2,), (3,), (2, 3)):
         if kernel_problem(smaller := reduce(_made_pointwise, axes, task)).rank == 2:
             return smaller
@@ -106,4 +109,5 @@ def _made_pointwise(task: Task, axis: int) -> Task:
         problem=with_axis(task.problem, axis, Axis(old.out, old.out, 1)),
         x=task.x.narrow(axis, start, old.out, old.stride),
         w=task.w.narrow(axis, tap, 1),
+        padded_w=task.padded_w and task.padded_w.narrow(axis, tap, 1),
     )

@@ -30,12 +30,16 @@ def over_patches(task: Task) -> Task | None:
     )
     if problem.groups > 1 or problem.taps == 1 or not all(tiles) or w.flat_stride(1, -1) != 1:
         return None
+    if task.kind is Pass.DGRAD and not task.epilogue.is_bias_only:
+        return None
     width, patches = problem.taps * problem.c, _patches(task)
     shape = (*patches.shape[:4], width)
     strides = (*patches.strides[:4], 1) if _is_in_place(patches) else packed_strides(shape)
     pointwise = replace(problem, c=width, axes=tuple(Axis(a.out, a.out, 1) for a in problem.axes))
     w = w.restrided((problem.k, 1, 1, 1, width), (w.strides[0], 0, 0, 0, 1))
-    simpler = replace(task, problem=pointwise, x=patches.restrided(shape, strides), w=w)
+    simpler = replace(
+        task, problem=pointwise, x=patches.restrided(shape, strides), w=w, padded_w=None
+    )
     return None if why_unsupported(pointwise) else simpler
 
 

@@ -50,7 +50,7 @@ class Copy:
     """An operand that is copied on its way to or from a kernel."""
 
     operand: str
-    reason: str  # "layout", "padding", "alignment", "grouping" or "quantization"
+    reason: str  # "layout", "padding", "alignment", "grouping", "scaling" or "quantization"
     bytes: int
 
 
@@ -58,7 +58,7 @@ class Copy:
 class Stage:
     """The launches of one task."""
 
-    name: str  # "fprop", "dgrad", "wgrad", "bias" or "copy"
+    name: str  # "fprop", "dgrad", "wgrad", "bias", "copy", "pointwise" or "moments"
     kernel: KernelSpec | None  # the one that does the arithmetic; none if a tensor is empty
     steps: tuple[Step, ...]
     copies: tuple[Copy, ...]
@@ -136,7 +136,8 @@ class Movement(Protocol):
 class Draft:
     """A plan in the making. Every route is tried on a fork of it.
 
-    `prebuilt` names the kernels that exist, if no other can be compiled.
+    `prebuilt` names the kernels that exist, if no other can be compiled. `plan` adds the best
+    launches for a task that a route needs done first.
     """
 
     def __init__(
@@ -145,8 +146,9 @@ class Draft:
         info: DeviceInfo,
         movement: Movement,
         prebuilt: frozenset[str] | None = None,
+        plan: Callable[[Draft, Any], None] | None = None,
     ) -> None:
-        self.movement, self.prebuilt = movement, prebuilt
+        self.movement, self.prebuilt, self.plan = movement, prebuilt, plan
         self.info = info
         self.options = request.options
         self.steps: list[Step] = []
@@ -154,6 +156,9 @@ class Draft:
         self.workspace_bytes = self._free = 0  # the peak, and where the next temporary goes
         # Copies of activations for later tasks to share, by the original and what was done to it.
         self.staged: dict[tuple, View] = {}
+        # While a task's output is measured: all the slots, and how many each piece has filled.
+        self.slots: View | None = None
+        self.filled: dict[tuple[int, int], int] = {}
         self._workspace = request.slots
         self._stages: list[Stage] = []
         fresh = () if request.is_in_place else request.tasks

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Protocol
 
 from cutlass_conv.expression import Expression
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import Activation, Pair, Pass, Problem
+from cutlass_conv.problem import Activation, Axis, Pair, Pass, Problem
 
 
 @dataclass(frozen=True)
 class Epilogue:
     """function(activation(sum * scale + bias + residual), *operands).
 
-    dgrad takes a bias alone, and wgrad nothing. Operands are broadcast to the output's shape.
+    Operands are broadcast to the output's shape. wgrad takes none of this, and a dgrad with pixels
+    that no tap reaches only a bias.
     """
 
     scale: View | None = None
@@ -26,11 +28,36 @@ class Epilogue:
     function: Expression | None = None
     operands: tuple[View, ...] = ()
     constants: tuple[float, ...] = ()
+    # The slots of `common/moments.h`, broadcast to the output's shape, so that any piece of a task
+    # knows its own. `Measuring` routes put them here.
+    slots: View | None = None
 
     @property
     def is_linear(self) -> bool:
         """Whether a scale and a bias are all that there is."""
-        return not (self.function or self.residual) and self.activation is Activation.NONE
+        has_more = self.function or self.residual or self.slots
+        return not has_more and self.activation is Activation.NONE
+
+    @property
+    def is_bias_only(self) -> bool:
+        return self.is_linear and self.scale is None
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each channel of each image gets the mean and the variance of its group of channels."""
+
+    output: View  # 2 x N x C: the means, and then the variances
+    groups: int
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A pointwise convolution whose scaled sums are added where a residual would be."""
+
+    x: View  # with the output's pixels
+    w: View  # K x C
+    scale: View | None
 
 
 class FamilyArithmetic(Protocol):
@@ -57,6 +84,8 @@ class Task:
     arithmetic: FamilyArithmetic | None = None
     # If `w` is the first channels of this filter, whose others are zeros.
     padded_w: View | None = None
+    moments: Moments | None = None  # of the output
+    shortcut: Shortcut | None = None
 
     @property
     def name(self) -> str:
@@ -80,8 +109,9 @@ class Task:
 
     @property
     def beside_output(self) -> list[View]:
-        """The other views that have the output's shape."""
-        views = self.epilogue.residual, *self.epilogue.operands, *self.more_outputs
+        """The other views that have the output's pixels."""
+        old, shortcut = self.epilogue, self.shortcut and self.shortcut.x
+        views = old.residual, *old.operands, old.slots, *self.more_outputs, shortcut
         return [view for view in views if view is not None]
 
     def map_beside_output(self, change: Callable[[View], View]) -> Task:
@@ -90,8 +120,17 @@ class Task:
             return self
         old = self.epilogue
         residual, operands = old.residual and change(old.residual), tuple(map(change, old.operands))
-        epilogue = replace(old, residual=residual, operands=operands)
-        return replace(self, epilogue=epilogue, more_outputs=tuple(map(change, self.more_outputs)))
+        slots = old.slots and change(old.slots)
+        return replace(
+            self,
+            epilogue=replace(old, residual=residual, operands=operands, slots=slots),
+            more_outputs=tuple(map(change, self.more_outputs)),
+            shortcut=self.shortcut and replace(self.shortcut, x=change(self.shortcut.x)),
+        )
+
+    def filter_of_width(self, channels: int) -> View:
+        """`w`, or its padded form if that is as wide as a kernel wants."""
+        return self.padded_w if self.padded_w and self.padded_w.shape[-1] == channels else self.w
 
     def groups(self, start: int, count: int) -> Task:
         """The same pass over some of the groups."""
@@ -135,7 +174,43 @@ class LayoutCopy(_Transfer):
     name = "copy"
 
 
-AnyTask = Task | BiasGradient | LayoutCopy
+@dataclass(frozen=True)
+class Measurement(_Transfer):
+    """`output` is the moments of `source`, as in `Moments`."""
+
+    groups: int = 1
+    name = "moments"
+
+
+class Sampling(Enum):
+    """Which pixels of its source a pointwise pass reads for each output."""
+
+    SAME = "same"
+    MAXIMUM = "maximum"  # of a window, whose padding never wins
+    NEAREST = "nearest"  # each pixel is repeated `stride` times
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """function(sampled source, *operands), with operands broadcast to the outputs' shape."""
+
+    source: View
+    outputs: tuple[View, ...]
+    function: Expression
+    operands: tuple[View, ...] = ()
+    constants: tuple[float, ...] = ()
+    sampling: Sampling = Sampling.SAME
+    axes: tuple[Axis, ...] = ()  # of the sampling
+
+    name = "pointwise"
+    arithmetic = None
+
+    @property
+    def output(self) -> View:
+        return self.outputs[0]
+
+
+AnyTask = Task | BiasGradient | LayoutCopy | Measurement | Pointwise
 
 
 @dataclass(frozen=True)

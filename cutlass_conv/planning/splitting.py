@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from cutlass_conv.planning.request import Task
+from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Axis, Pass, Problem, ceil_div
 
 
@@ -101,12 +103,9 @@ def _phases(task: Task, axis: int) -> Iterator[Task]:
             pad=(first + old.pad - tap * old.dilation) // old.stride,
             dilation=old.dilation // common,
         )
-        yield replace(
-            task,
-            problem=with_axis(task.problem, axis, new),
-            x=task.x.narrow(axis, first, new.size, old.stride),
-            w=task.w.narrow(axis, tap, new.taps, period),
-        )
+        own = partial(View.narrow, axis=axis, start=first, count=new.size, step=old.stride)
+        problem, w = with_axis(task.problem, axis, new), task.w.narrow(axis, tap, new.taps, period)
+        yield replace(task, problem=problem, x=own(task.x), w=w).map_beside_output(own)
 
 
 def with_axis(problem: Problem, axis: int, new: Axis) -> Problem:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from cutlass_conv.planning.plan import Draft
+from cutlass_conv.planning.plan import Declined, Draft
 from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.splitting import has_far_frames, phases
 from cutlass_conv.planning.views import View
@@ -125,6 +125,8 @@ def stage_phases(draft: Draft, task: Task, channels: int) -> list[Task]:
     """
     parts = phases(task)
     if sum(part.x.count for part in parts) < task.x.count:
+        if not task.epilogue.is_bias_only:
+            raise Declined("some pixels are in no phase, and would miss the epilogue")
         fill(draft, task.x.narrow(-1, 0, channels), task.epilogue.bias)
     return parts
 

@@ -109,13 +109,13 @@ def test_a_divisor_is_exact_and_its_multiplier_fits_32_bits(value, n):
 
 # By header and interface version: a digest of its kernels' parameters and threads.
 INTERFACES = {
-    ("depthwise/sliding.h", 2): "581e761caf45",
-    ("depthwise/stencil.h", 2): "36bafb0ac12b",
-    ("depthwise/wgrad.h", 2): "c0174a8fd54d",
-    ("hopper/kernel.h", 3): "3aa83c8d0810",
-    ("int8_fp8/kernel.h", 3): "00ce777a9e9f",
-    ("int8_fp8/quantize.h", 3): "a7438292a9eb",
-    ("mma/kernel.h", 3): "6e5ca92114a1",
+    ("depthwise/sliding.h", 3): "3031ba3d2010",
+    ("depthwise/stencil.h", 3): "b5c916a4cd2f",
+    ("depthwise/wgrad.h", 3): "c0174a8fd54d",
+    ("hopper/kernel.h", 4): "f0299c58fa32",
+    ("int8_fp8/kernel.h", 4): "42080c99a069",
+    ("int8_fp8/quantize.h", 4): "a7438292a9eb",
+    ("mma/kernel.h", 4): "1eae69f4fb3d",
     ("movement/copy.h", 2): "7e934e2276de",
     ("movement/reduce.h", 3): "615f9f5fb3ed",
     ("rounding/direct.h", 1): "e3010fdaa621",
@@ -126,8 +126,8 @@ INTERFACES = {
     ("rounding/pass.h", 2): "3abc815bd2b3",
     ("rounding/simt.h", 1): "e3010fdaa621",
     ("rounding/simt.h", 2): "dfb8e1f9aec9",
-    ("stem/mma_sync.h", 2): "00924a550101",
-    ("stem/wgmma.h", 2): "957bb796734d",
+    ("stem/mma_sync.h", 3): "b2395f573986",
+    ("stem/wgmma.h", 3): "a2968740ca64",
 }
 
 

@@ -17,6 +17,11 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared);
 }
 
+template <class T>
+__device__ __forceinline__ T& shared_at(int byte) {
+  return *reinterpret_cast<T*>(dynamic_shared<char>() + byte);
+}
+
 // Programmatic dependent launch. A block may start while the launch before it is still running, so
 // each thread calls this before it touches global memory. The next launch may then start in turn.
 __device__ __forceinline__ void await_earlier_launches() {

@@ -5,6 +5,7 @@
 //
 // on a run of sums in `values[0]`, and gets a run for each output in `values`. `load(i, run)` must
 // fill `run` with operand `i` at the same elements. `round_run` then rounds each result, once.
+// If `kMeasures`, the family also takes the first output's moments: see `moments.h`.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -12,6 +13,7 @@
 
 #include <tuple>
 
+#include "common/moments.h"
 #include "common/pointwise.h"
 
 namespace cutlass_conv {
@@ -65,6 +67,7 @@ template <class Sum, int kOperands, int kConstants>
 struct EpilogueArguments {
   Operand operands[kOperands];
   Tensor second_output;
+  Slots<Sum> moments;     // of the first output, as rounded
   Activation activation;  // of the general epilogue
   Sum constants[kConstants];
 };
@@ -74,7 +77,7 @@ struct FunctorBase {
   using Element = Output;
   using Sum = std::conditional_t<std::is_same_v<Element, double>, double, float>;
   using Math = Pointwise<Sum, sizeof(Element) == 2>;
-  static constexpr bool kIsGeneral = false;
+  static constexpr bool kIsGeneral = false, kMeasures = false;
   static constexpr int kOperands = sizeof...(Operands);
   static constexpr int kSlots = kOperands ? kOperands : 1;  // C++ has no empty arrays
   using Arguments = EpilogueArguments<Sum, kSlots, kConstants ? kConstants : 1>;
@@ -131,6 +134,7 @@ struct CompiledEpilogue : FunctorBase<Element, Expression::kConstants, Operands.
   using Base = FunctorBase<Element, Expression::kConstants, Operands...>;
   using Sum = typename Base::Sum;
   static constexpr int kOutputs = Expression::kOutputs, kReluOutputs = Expression::kReluOutputs;
+  static constexpr bool kMeasures = Expression::kMeasures;
 
   static CUTLASS_CONV_DEVICE bool is_given(const Operand&) { return true; }
 
@@ -214,7 +218,7 @@ template <class Element, int kCount, class Sum>
 CUTLASS_CONV_DEVICE void widen_run(const Packed<Element, kCount>& run, Sum* values) {
 #pragma unroll
   for (int e = 0; e < kCount; ++e) {
-    if constexpr (sizeof(Element) > 2 || kCount % 2) {
+    if constexpr (sizeof(Element) != 2 || kCount % 2) {
       values[e] = Sum(run.at[e]);
     } else if constexpr (std::is_same_v<Element, __half>) {
       values[e] = __half2float(__ushort_as_half(run.at[e / 2] >> e % 2 * 16));

@@ -7,7 +7,7 @@ import re
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from cutlass_conv.expression import Expression, apply
 from cutlass_conv.generator.spec import CUDA_TYPES, KernelSpec
@@ -23,6 +23,7 @@ PER_CHANNEL, WHOLE = "PerChannel", "Whole"
 _GENERAL_OPERANDS = (PER_CHANNEL, PER_CHANNEL, WHOLE)
 # Rounded from machine code, for the operations that are cheap or common.
 _INSTRUCTIONS = {"relu": 0, "relu6": 2, "silu": 5, **dict.fromkeys(("fma", "add", "sub", "mul"), 1)}
+_MEASURING = 6
 _SUFFIX = re.compile(rf"(_add)?(_({'|'.join(one.value for one in Activation)}))?$|_fn[0-9a-f]+$")
 
 
@@ -30,6 +31,7 @@ _SUFFIX = re.compile(rf"(_add)?(_({'|'.join(one.value for one in Activation)}))?
 class Functor:
     expression: Expression
     operands: tuple[str, ...]
+    measures: bool  # it takes the first output's moments
     label: str = field(compare=False)  # the end of its kernels' names
     # The same with no assumption about a user's operands, whose shapes may follow the input's.
     portable: Functor | None = field(default=None, compare=False)
@@ -47,17 +49,18 @@ class Functor:
             if result[0] == "v" and (last := statements[int(result[1:])])[0] == "relu":
                 results[i], relu_outputs = last[1], relu_outputs | 1 << i
 
-        lines = [f"out[{i}] = {_in_cxx(result)};" for i, result in enumerate(results)]
+        lines = [f"out[{i}] = {in_cxx(result)};" for i, result in enumerate(results)]
         needed = set(results)
         for i, (name, *given) in reversed(list(enumerate(statements))):
             if f"v{i}" in needed:
-                lines.insert(0, f"const T v{i} = Math::{name}({', '.join(map(_in_cxx, given))});")
+                lines.insert(0, f"const T v{i} = Math::{name}({', '.join(map(in_cxx, given))});")
                 needed.update(given)
         return "\n".join(
             [
                 "struct Expression {",
                 f"  static constexpr int kConstants = {self.expression.count('c')};",
                 f"  static constexpr int kOutputs = {len(results)}, kReluOutputs = {relu_outputs};",
+                f"  static constexpr bool kMeasures = {str(self.measures).lower()};",
                 "",
                 "  template <class Math, class T>",
                 "  static CUTLASS_CONV_DEVICE void evaluate(T y, const T* t, const T* c, T* out) {",
@@ -77,7 +80,8 @@ class EpilogueSpec(KernelSpec):
     functor: Functor | None = field(default=None, kw_only=True)
     rank: int = field(default=2, kw_only=True)  # spatial axes: 2 or 3
 
-    interface = 2
+    interface = 3
+    may_measure: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -124,8 +128,8 @@ class EpilogueSpec(KernelSpec):
         """About how many a thread spends on a sum, beside those that move it."""
         if not self.functor:
             return 1
-        names = [name for name, *_ in self.functor.expression.statements]
-        return sum(_INSTRUCTIONS.get(name, 8) for name in names) + 1.5 * self.operands.count(WHOLE)
+        moved = 1.5 * self.operands.count(WHOLE) + _MEASURING * self.functor.measures
+        return instructions_of(self.functor.expression) + moved
 
     @property
     def epilogue_struct(self) -> str:
@@ -134,7 +138,8 @@ class EpilogueSpec(KernelSpec):
 
     def serving(self, other: EpilogueSpec) -> Self:
         """This kernel, with an epilogue that does the work of `other`'s for any input."""
-        is_needed = other.functor and (other.functor.is_custom or not self.has_general_epilogue)
+        has_activations = self.has_general_epilogue and self.kind is Pass.FPROP
+        is_needed = other.functor and (other.functor.is_custom or not has_activations)
         return (
             replace(self, functor=other.functor and other.functor.portable) if is_needed else self
         )
@@ -158,6 +163,10 @@ class EpilogueSpec(KernelSpec):
 S = TypeVar("S", bound=EpilogueSpec)
 
 
+def instructions_of(expression: Expression) -> int:
+    return sum(_INSTRUCTIONS.get(name, 8) for name, *_ in expression.statements)
+
+
 def general_name(name: str) -> str:
     """A kernel's name, less its epilogue's."""
     return _SUFFIX.sub("", name, count=1)
@@ -176,8 +185,9 @@ def functor_for(epilogue: Epilogue, element: DType, has_whole: bool = True) -> F
 
     residual = epilogue.residual and (WHOLE if has_whole else _strided(epilogue.residual))
     head = _has_scale_and_bias(epilogue), residual, epilogue.activation, epilogue.function
-    portable = _functor(*head, tuple(map(_strided, epilogue.operands)), None)
-    return _functor(*head, tuple(map(access, epilogue.operands)), portable)
+    measures = epilogue.slots is not None
+    portable = _functor(*head, measures, tuple(map(_strided, epilogue.operands)), None)
+    return _functor(*head, measures, tuple(map(access, epilogue.operands)), portable)
 
 
 def specialize(draft: Draft, kernel: S, functor: Functor | None) -> S:
@@ -213,12 +223,13 @@ def whole_operands(kernel: EpilogueSpec, epilogue: Epilogue) -> list[View]:
     return [view for view, access in pairs if view and access == WHOLE]
 
 
-def epilogue_fields(kernel: EpilogueSpec, task: Task) -> Fields:
+def epilogue_fields(kernel: EpilogueSpec, task: Task, slots: Fields | None = None) -> Fields:
     epilogue = task.epilogue
     slope = [epilogue.slope] * (epilogue.activation is Activation.LEAKY_RELU)
     return {
         "operands": list(map(operand_fields, operand_views(kernel, epilogue))) or None,
         "second_output": written_tensor(task.more_outputs[0]) if task.more_outputs else None,
+        "moments": slots,
         "activation": epilogue.activation,
         "constants": [*slope, *epilogue.constants] or None,
     }
@@ -246,6 +257,7 @@ def _functor(
     residual: str | None,
     activation: Activation,
     function: Expression | None,
+    measures: bool,
     accesses: tuple[str, ...],
     portable: Functor | None,
 ) -> Functor:
@@ -261,10 +273,11 @@ def _functor(
         label += f"_{activation.value}"
     if function:
         expression, operands = expression.then(function), [*operands, *accesses]
-    if function or residual not in (None, WHOLE):
-        label = "_fn" + hashlib.sha256(f"{expression} {operands}".encode()).hexdigest()[:12]
-    return Functor(expression, tuple(operands), label, portable)
+    if function or measures or residual not in (None, WHOLE):
+        text = f"{expression} {operands}" + " measures" * measures
+        label = "_fn" + hashlib.sha256(text.encode()).hexdigest()[:12]
+    return Functor(expression, tuple(operands), measures, label, portable)
 
 
-def _in_cxx(value: str) -> str:
+def in_cxx(value: str) -> str:
     return f"{value[0]}[{value[1:]}]" if value[0] in "tc" else value

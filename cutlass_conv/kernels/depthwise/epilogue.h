@@ -31,6 +31,20 @@ class RowEpilogue {
   const typename Functor::Arguments& args_;
   const int channel_;  // this lane's first
   Sum per_channel_[Functor::kSlots][S::kPack];
+  // Of all that this lane has written, if the functor measures.
+  mutable ShiftedSums<Sum> measured_[S::kPack];
+  mutable int count_ = 0;
+
+  CUTLASS_CONV_DEVICE void measure(const Run& run) const {
+    Sum values[S::kPack];
+    widen_run<Element, S::kPack>(run, values);
+#pragma unroll
+    for (int e = 0; e < S::kPack; ++e) {
+      if (count_ == 0) measured_[e] = ShiftedSums<Sum>::around(values[e]);
+      measured_[e].add(values[e]);
+    }
+    ++count_;
+  }
 
   // `kPerRun` pixels of one row, from `at` on.
   CUTLASS_CONV_DEVICE void finish_run(const Sum* sums, Pixel at) const {
@@ -65,8 +79,9 @@ class RowEpilogue {
     for_each<Functor::kOutputs>([&](auto i) {
 #pragma unroll
       for (int pixel = 0; pixel < kPerRun; ++pixel) {
-        store_if(exists(pixel), address(i ? args_.second_output : target_.tensor, pixel),
-                 round_run<Functor, i, S::kPack>(values[i] + pixel * S::kPack));
+        const Run run = round_run<Functor, i, S::kPack>(values[i] + pixel * S::kPack);
+        store_if(exists(pixel), address(i ? args_.second_output : target_.tensor, pixel), run);
+        if (Functor::kMeasures && i == 0 && exists(pixel)) measure(run);
       }
     });
   }
@@ -90,6 +105,13 @@ class RowEpilogue {
     for (int column = 0; column < kColumns; column += kPerRun) {
       const int w = at.w + column * int(target_.columns.step);
       finish_run(sums + column * S::kPack, {at.n, at.d, at.h, w});
+    }
+  }
+
+  CUTLASS_CONV_DEVICE void put_moments(int image, int slot) const {
+#pragma unroll
+    for (int e = 0; e < S::kPack; ++e) {
+      args_.moments.put(image, slot, channel_ + e, measured_[e].moments(count_, 1 / Sum(count_)));
     }
   }
 };

@@ -81,8 +81,8 @@ struct Sliding {
 
   static CUTLASS_CONV_DEVICE void run(const Params& p) {
     int n = blockIdx.x * kThreads + threadIdx.x;
-    const int pair = p.pairs.divmod(n), w = p.bands.divmod(n) * kColumns;
-    const int rows = p.rows, h = p.segments.divmod(n) * rows;
+    const int pair = p.pairs.divmod(n), band = p.bands.divmod(n), segment = p.segments.divmod(n);
+    const int rows = p.rows, h = segment * rows, w = band * kColumns;
     const int left = w * kStride - int(p.pad_w);
     int top = h * kStride - int(p.pad_h);
     uint32_t inside = 0;
@@ -129,6 +129,7 @@ struct Sliding {
         }
       }
     }
+    if constexpr (Functor::kMeasures) epilogue.put_moments(n, segment * int(p.bands.value) + band);
   }
 };
 

@@ -14,6 +14,7 @@ from cutlass_conv.kernels.common.functor import (
     stage_epilogue,
     whole_operands,
 )
+from cutlass_conv.kernels.common.moments import claim_slots
 from cutlass_conv.kernels.depthwise.spec import depthwise_kernels
 from cutlass_conv.kernels.depthwise.tiling import Track
 from cutlass_conv.planning import cost, staging
@@ -37,6 +38,7 @@ class SlidingSpec(EpilogueSpec):
 
     family = "depthwise"
     build_seconds = 3
+    may_measure = True
 
     @property
     def parameters(self) -> tuple[str, str]:
@@ -127,6 +129,7 @@ class SlidingRoute(Route):
             ceil_div(w.out, kernel.columns),
             ceil_div(h.out, self.rows),
         )
+        claim = claim_slots(draft, task, segments * bands)
         fields = {
             "source": read_tensor(task.source),
             "height": h.size,
@@ -146,10 +149,11 @@ class SlidingRoute(Route):
                 "rows": Track(h.out, 0, 0, 0, 1),
                 "columns": Track(w.out, 0, 0, 0, 1),
             },
-            "epilogue": epilogue_fields(kernel, task),
+            "epilogue": epilogue_fields(kernel, task, claim.fields),
         }
         blocks = ceil_div(problem.n * segments * bands * pairs, kernel.threads)
-        draft.launch(kernel, fields, blocks, self._work(task, h, w, blocks, draft.info))
+        work = claim.added_to(self._work(task, h, w, blocks, draft.info))
+        draft.launch(kernel, fields, blocks, work)
 
     def _work(self, task: Task, h: Axis, w: Axis, blocks: int, info: DeviceInfo) -> cost.Work:
         kernel, problem, stride = self.kernel, task.problem, self.kernel.stride

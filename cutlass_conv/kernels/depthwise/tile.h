@@ -20,11 +20,6 @@ constexpr int kRunsInPixel = kPixelBytes / 16;
 constexpr int kStripRows = 2, kStripColumns = 7;
 constexpr int kMostTaps = 7;  // along a row, in one unrolled step
 
-template <class T>
-CUTLASS_CONV_DEVICE T& shared_at(int byte) {
-  return *reinterpret_cast<T*>(dynamic_shared<char>() + byte);
-}
-
 // Starts to fill 16 bytes of shared memory: `taken` of them from `from`, and the rest with zeros.
 CUTLASS_CONV_DEVICE void copy_async(int to, const void* from, int taken, bool is_wanted) {
   const uint32_t address = uint32_t(__cvta_generic_to_shared(dynamic_shared<char>())) + to;

@@ -129,6 +129,14 @@ class PixelEpilogue {
         }
         cute::tma_store_arrive();
       }
+      if constexpr (Functor::kMeasures) {
+#pragma unroll 1
+        for (int i = step * kPerStep; i < (step + 1) * kPerStep; ++i) measure(tile, i);
+        if (has_residual()) {  // the next one may then land
+          cute::tma_store_fence();
+          synchronize();
+        }
+      }
       if (has_residual() && step + kInFlight < kSteps && thread_ == 0) {
         cute::tma_store_wait<0>();
         fetch_residual(tile, step + kInFlight);
@@ -201,6 +209,21 @@ class PixelEpilogue {
         store_if(i + e < count, to, Bits(run.at[e * 4 / kCount] >> e % (kCount / 4) * 16));
       }
     }
+  }
+
+  // A warp takes 32 bytes of each row. With the swizzle, every second row is in other banks.
+  CUTLASS_CONV_DEVICE void measure(Tile tile, int subtile) const {
+    constexpr int kCount = 4 / sizeof(Element);
+    if (!exists(tile, subtile)) return;
+    const int word = thread_ / 32 * 8 + thread_ % 8;
+    const TileRows rows{tile.row + subtile % kDown * kRowStep, pixel(tile, subtile).n,
+                        p_.pixels.per_image(), int(p_.pixels.images)};
+    const int channel = tile.column + column(subtile) + word * kCount;
+    measure_tile<kSubtileRows, 8, kCount, 2>(
+        p_.epilogue.moments, rows, channel, int(p_.channels), [&](int row, float* values) {
+          const auto run = swizzled<Packed<Element, kCount>>(buffer(subtile), row, word * 4);
+          widen_run<Element, kCount>(run, values);
+        });
   }
 
   // Of each 16 columns, the four that one thread has go side by side, for one 16-byte read.

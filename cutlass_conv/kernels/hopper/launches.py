@@ -11,6 +11,7 @@ from cutlass_conv.devices.base import Buffer
 from cutlass_conv.generator.arch import WARP
 from cutlass_conv.kernels.common.arguments import three_axes, written_tensor
 from cutlass_conv.kernels.common.functor import EpilogueSpec, epilogue_fields, whole_operands
+from cutlass_conv.kernels.common.moments import Claim, claim_slots, slots_for_tiles
 from cutlass_conv.kernels.hopper.spec import ROW_BYTES, SUBTILE_ROWS
 from cutlass_conv.kernels.hopper.tensor_maps import Window, filter_map, im2col_map, tiled_map
 from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic, epilogue_traffic
@@ -62,12 +63,14 @@ def launch_pixels(draft: Draft, tiling: Tiling, task: Task) -> None:
     loads = {
         "a": _source_map(tiling, source, window, kernel.tile.m),
         "b": filter_map(task.w, kernel.dtype),
+        "shortcut": None,
         "traversal": window.traversal,
         "taps_w": taps(columns),
         "taps_h": taps(rows),
         "taps_d": taps(frames),
     }
-    stores = store_fields(kernel, task, {**pixels, "images": problem.n}, subtiles)
+    claim = claim_slots(draft, task, slots_for_tiles(gemm.m // problem.n, SUBTILE_ROWS, problem.n))
+    stores = store_fields(kernel, task, {**pixels, "images": problem.n}, subtiles, claim.fields)
     if gemm.is_planar:  # each image is one row
         stores = {**stores, "planar": {**stores["planar"], "w": output.pixel_stride}}
     tile_rows = tiling.grid(gemm.m, gemm.n)[0] * tiling.tiles_in_cluster
@@ -75,7 +78,16 @@ def launch_pixels(draft: Draft, tiling: Tiling, task: Task) -> None:
         a=_source_bytes(source, window),
         b=task.w.count // task.w.shape[-1] * pixel_bytes(task.w, ROW_BYTES),
     )
-    _launch(draft, tiling, task, {"loads": loads, "stores": stores}, gemm, traffic)
+    if task.shortcut:
+        x, (k, c) = task.shortcut.x, task.shortcut.w.shape
+        w = task.shortcut.w.split(-1, 1).split(-1, 1)
+        w, pointwise = w.split(-1, 1) if kernel.rank == 3 else w, Window.pointwise(x)
+        gemm = gemm._replace(shortcut_chunks=ceil_div(c, kernel.depth))
+        maps = _source_map(tiling, x, pointwise, kernel.tile.m), filter_map(w, kernel.dtype)
+        loads["shortcut"] = {"a": maps[0], "b": maps[1], "chunks": gemm.shortcut_chunks}
+        a, b = traffic.a + _source_bytes(x, pointwise), traffic.b + k * pixel_bytes(w, ROW_BYTES)
+        traffic = traffic._replace(a=a, b=b)
+    _launch(draft, tiling, task, {"loads": loads, "stores": stores}, gemm, traffic, claim)
 
 
 def stage_results(draft: Draft, kernel: EpilogueSpec, task: Task) -> AbstractContextManager[Task]:
@@ -86,7 +98,11 @@ def stage_results(draft: Draft, kernel: EpilogueSpec, task: Task) -> AbstractCon
 
 
 def store_fields(
-    kernel: EpilogueSpec, task: Task, pixels: Fields, subtiles: Callable[[View, Buffer], Mapped]
+    kernel: EpilogueSpec,
+    task: Task,
+    pixels: Fields,
+    subtiles: Callable[[View, Buffer], Mapped],
+    slots: Fields | None = None,
 ) -> Fields:
     """Those of `PixelStores`. Threads write an output that TMA cannot."""
     output, whole = task.output, whole_operands(kernel, task.epilogue)
@@ -99,7 +115,7 @@ def store_fields(
         "channels": task.problem.k if task.kind is Pass.FPROP else task.problem.c,
         "planar": written_tensor(output) if is_planar else None,
         "channel_stride": output.strides[-1],
-        "epilogue": epilogue_fields(kernel, task),
+        "epilogue": epilogue_fields(kernel, task, slots),
     }
 
 
@@ -126,7 +142,7 @@ def launch_wgrad(
     gemm = Gemm(m, n, ceil_div(subtiles, partitions), SUBTILE_ROWS, partitions, is_planar, each)
     stores = partitions * m * n * _WGRAD_STORE / WARP
     traffic = Traffic(_source_bytes(*a), _source_bytes(*b), partials.span, 0, stores)
-    _launch(draft, tiling, replace(task, w=partials), fields, gemm, traffic)
+    _launch(draft, tiling, replace(task, w=partials), fields, gemm, traffic, Claim())
 
 
 def _source_map(tiling: Tiling, view: View, window: Window, pixels: int) -> Mapped:
@@ -161,9 +177,15 @@ def _side(view: View, window: Window) -> Fields:
 
 
 def _launch(
-    draft: Draft, tiling: Tiling, task: Task, fields: Fields, gemm: Gemm, traffic: Traffic
+    draft: Draft,
+    tiling: Tiling,
+    task: Task,
+    fields: Fields,
+    gemm: Gemm,
+    traffic: Traffic,
+    claim: Claim,
 ) -> None:
     schedule, size = tiling.schedule(gemm, draft.info), tiling.cluster_size
-    work = tiling.work(gemm, schedule, traffic, task, draft.info)
+    work = claim.added_to(tiling.work(gemm, schedule, traffic, task, draft.info))
     blocks = schedule["clusters"] * size
     draft.launch(tiling.kernel, {**fields, "schedule": schedule}, blocks, work, cluster=size)

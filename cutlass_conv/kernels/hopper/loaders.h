@@ -35,8 +35,16 @@ struct Taps {
   CUTLASS_CONV_DEVICE uint16_t offset(int tap) const { return int(first_offset) + tap * int(step); }
 };
 
+// A pointwise convolution of another tensor, whose products join the same sums. It takes the last
+// `chunks` iterations of the mainloop.
+struct Shortcut {
+  TensorMap a, b;
+  int64_t chunks;
+};
+
 struct PixelLoads {
   TensorMap a, b;
+  Shortcut shortcut;
   Traversal traversal;
   Taps taps_w, taps_h, taps_d;
 };
@@ -50,10 +58,11 @@ struct PixelLoader {
   static CUTLASS_CONV_DEVICE void load(const Params& p, Tile tile, const Schedule& schedule,
                                        Acquire acquire) {
     const Pixel pixel = p.traversal.at<kRank>(tile.row);
+    const int shortcut_chunks = kIsDgrad ? 0 : int(p.shortcut.chunks);
     int t = tile.partition * int(schedule.iterations), chunk = schedule.chunks.divmod(t);
     int s = p.taps_w.count.divmod(t), r = kRank == 3 ? p.taps_h.count.divmod(t) : t;
 #pragma unroll 1
-    for (int left = schedule.iterations; left > 0; --left) {
+    for (int left = int(schedule.iterations) - shortcut_chunks; left > 0; --left) {
       const Stage stage = acquire();
       const int channel = chunk * (kRowBytes / sizeof(Element));
       if (kMayBePlanar && schedule.is_planar) {
@@ -78,6 +87,20 @@ struct PixelLoader {
         chunk = 0;
         if (++s == int(p.taps_w.count.value)) s = 0, ++r;
         if (kRank == 3 && r == int(p.taps_h.count.value)) r = 0, ++t;
+      }
+    }
+#pragma unroll 1
+    for (chunk = 0; chunk < shortcut_chunks; ++chunk) {
+      const Stage stage = acquire();
+      const int channel = chunk * (kRowBytes / sizeof(Element));
+      const Pixel output = p.traversal.output_at<kRank>(tile.row);
+      Tma<kRank>::load_pixels(p.shortcut.a, {stage.a, stage.barrier}, channel, output, {});
+#pragma unroll
+      for (int i = 0; i < kColumns / kSubtileRows; ++i) {
+        const Pixel filter{tile.column + i * kSubtileRows};
+        stage.load_b(i, [&](Landing to, auto... blocks) {
+          Tma<kRank>::load_filter(p.shortcut.b, to, channel, filter, blocks...);
+        });
       }
     }
   }

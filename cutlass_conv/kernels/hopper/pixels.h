@@ -17,6 +17,9 @@ struct PixelsInOrder {
     const int d = kRank == 3 ? frames.divmod(n) : 0;
     return {n, d, h, w};
   }
+  CUTLASS_CONV_DEVICE int per_image() const {
+    return int(columns.value) * int(rows.value) * int(frames.value);
+  }
   CUTLASS_CONV_DEVICE bool holds(Pixel at) const { return at.n < int(images) && at.w < int(width); }
 
   static CUTLASS_CONV_DEVICE void load(const TensorMap& map, Landing to, int channel, Pixel at) {

@@ -64,7 +64,8 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[
 
 def _splits(kernel: HopperSpec, task: Task, info: DeviceInfo) -> list[int]:
     """Into how many equal parts the sums could be split, with a block for each on an idle SM."""
-    if not kernel.may_split or (task.kind is Pass.DGRAD and task.problem.is_strided):
+    has_phases = task.kind is Pass.DGRAD and task.problem.is_strided
+    if not kernel.may_split or has_phases or task.shortcut:
         return []
     width = task.output.shape[-1]
     tiles = math.prod(Tiling(kernel, 1).grid(task.output.count // width, width))
@@ -110,13 +111,15 @@ class PixelRoute(Route):
         # Images are then padded to subtiles, which only the threads' own stores can leave out.
         if not (
             task.epilogue.is_linear
+            and not task.shortcut
             and task.output.flat_stride(1, -2) == 1
             and _reads_planes(draft, self.kernel, task, task.source)
             and planar.can_write(task, self.kernel.rank, draft.options.max_bytes)
         ):
             task = staging.stage_source(draft, task, align)
         shape = (1, problem.k, round_up(problem.c, align))
-        task = replace(task, w=staging.stage_filter(draft, task.w, align, shape, flat_taps=False))
+        w = task.filter_of_width(shape[-1])
+        task = replace(task, w=staging.stage_filter(draft, w, align, shape, flat_taps=False))
         kernel, task = stage_epilogue(draft, self.kernel, task, align)
 
         with stage_results(draft, kernel, task) as task:

@@ -53,7 +53,8 @@ class HopperSpec(EpilogueSpec):
     most_stages: int | None = None  # by default as many as fit
 
     family = "hopper"
-    interface = 3
+    interface = 4
+    may_measure = True
     build_seconds = 10
     build_bytes = 2**30
 

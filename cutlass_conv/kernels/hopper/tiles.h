@@ -42,11 +42,16 @@ struct Traversal {
   int64_t first_w, first_h, first_d, stride_w, stride_h, stride_d;
 
   template <int kRank>
-  CUTLASS_CONV_DEVICE Pixel at(int index) const {
-    const int w = columns.divmod(index) * int(stride_w) + int(first_w);
-    const int h = rows.divmod(index) * int(stride_h) + int(first_h);
-    const int d = kRank == 3 ? frames.divmod(index) * int(stride_d) + int(first_d) : 0;
+  CUTLASS_CONV_DEVICE Pixel output_at(int index) const {
+    const int w = columns.divmod(index), h = rows.divmod(index);
+    const int d = kRank == 3 ? frames.divmod(index) : 0;
     return {index, d, h, w};
+  }
+  template <int kRank>
+  CUTLASS_CONV_DEVICE Pixel at(int index) const {
+    const Pixel out = output_at<kRank>(index);
+    return {out.n, kRank == 3 ? out.d * int(stride_d) + int(first_d) : 0,
+            out.h * int(stride_h) + int(first_h), out.w * int(stride_w) + int(first_w)};
   }
 };
 

@@ -39,6 +39,7 @@ class Gemm(NamedTuple):
     partitions: int = 1
     is_planar: bool = False
     subtiles_per_image: int = 1
+    shortcut_chunks: int = 0  # more iterations, after those
 
 
 class Traffic(NamedTuple):
@@ -76,6 +77,7 @@ class Tiling:
                 clusters -= 1
         chunks = ceil_div(gemm.channels, kernel.depth)
         is_half = gemm.channels <= chunks * kernel.depth - kernel.depth // 2
+        iterations = gemm.taps * chunks + gemm.shortcut_chunks
         return {
             "cluster_size": self.cluster_size,
             "splits_sum": self.splits_sum,
@@ -84,9 +86,9 @@ class Tiling:
             "columns": columns,
             "rows": rows,
             "last_width": last_width,
-            "iterations": gemm.taps * chunks // (self.cluster_size if self.splits_sum else 1),
+            "iterations": iterations // (self.cluster_size if self.splits_sum else 1),
             "chunks": chunks,
-            "last_steps": STEPS // 2 if is_half else STEPS,
+            "last_steps": STEPS // 2 if is_half and not gemm.shortcut_chunks else STEPS,
             "is_planar": gemm.is_planar,
             "subtiles_per_image": gemm.subtiles_per_image,
         }
@@ -98,8 +100,9 @@ class Tiling:
         rows, columns, chunks = schedule["rows"], schedule["columns"], schedule["chunks"]
         tile_rows = rows * self.tiles_in_cluster * gemm.partitions
         width = (columns - 1) * tile.n + schedule["last_width"]
-        iterations = gemm.taps * chunks
+        iterations = gemm.taps * chunks + gemm.shortcut_chunks
         steps = gemm.taps * ((chunks - 1) * STEPS + schedule["last_steps"])
+        steps += gemm.shortcut_chunks * STEPS
         macs = tile_rows * tile.m * width * steps * kernel.depth // STEPS
 
         # Each `wgmma` reads its 64 rows of A and all of B.

@@ -50,7 +50,7 @@ class QuantizeSpec(KernelSpec):
     dtype: DType
 
     family = "int8_fp8"
-    interface = 3
+    interface = 4
     parameters = "int8_fp8/quantize.h", "Params"
 
     @property

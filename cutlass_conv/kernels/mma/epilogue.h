@@ -38,6 +38,35 @@ CUTLASS_DEVICE Pixel pixel_at(const GemmOutput& out, const Phase& phase, int row
   return {row, d, h, w};
 }
 
+// Measures a tile that the block has written, and that is still in L2. A lane takes 16 bytes of a
+// row, and its neighbour the rest of the sector.
+template <class Element, class Tile, int kRank, int kWarps, class Sum, class Block>
+CUTLASS_DEVICE void measure_written(const GemmOutput& out, const Slots<Sum>& slots,
+                                    const Block& block, int warp) {
+  constexpr int kWidth = 16 / sizeof(Element);
+  const Phase& phase = block.phase;
+  const int pixels = int(out.frames.value) * int(out.rows[phase.is_short_h].value) *
+                     int(out.columns[phase.is_short_w].value);
+  const TileRows rows{block.row, pixel_at<kRank>(out, phase, block.row).n, pixels, int(out.images),
+                      block.partition * int(slots.slots)};
+  const int channels = out.channels, first = block.group * channels;
+  const int end = min(block.column + Tile::kN, channels);
+  __syncthreads();
+#pragma unroll 1
+  for (int start = block.column + warp * 2 * kWidth; start < end; start += kWarps * 2 * kWidth) {
+    const int column = start + threadIdx.x % 2 * kWidth;
+    const Element* from = static_cast<const Element*>(out.tensor.data) +
+                          block.group * out.group_stride + min(column, end - kWidth);
+    measure_tile<Tile::kM, 2, kWidth, 1>(
+        slots, rows, first + column, first + end, [&](int row, Sum* values) {
+          Packed<Element, kWidth> run;
+          load_if(true, from + pixel_at<kRank>(out, phase, block.row + row).offset(out.tensor),
+                  run);
+          widen_run<Element, kWidth>(run, values);
+        });
+  }
+}
+
 // A step is the rows that CUTLASS's iterators move at once. The mainloop's stages are free by now,
 // and their `kSharedBytes` hold several steps between two barriers.
 template <class Stock, class Functor, int kRank, int kSharedBytes, bool kIsAlwaysAligned>

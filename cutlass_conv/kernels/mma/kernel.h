@@ -168,6 +168,15 @@ struct ImplicitGemm {
     }
 
     block = locate(params);
+    write(args, sums, block, thread, warp);
+    if constexpr (Functor::kMeasures) {
+      measure_written<typename Functor::Element, Tile, kRank, kThreads / 32>(
+          args.output, args.epilogue.moments, block, warp);
+    }
+  }
+
+  static CUTLASS_DEVICE void write(const Arguments& args, typename Mma::FragmentC& sums,
+                                   const Block& block, int thread, int warp) {
     if constexpr (!kIsWgrad) {
       if (args.diagonal.width && block_has_nan(sums)) {
         constexpr bool kIsDgrad = Stock::kConvolutionalOperator == Operator::kDgrad;
@@ -177,7 +186,7 @@ struct ImplicitGemm {
     if constexpr (kWritesPlanar) {
       if (args.output.channel_stride != 1) {
         return write_planar_tile<Mma, Functor, kRank>(args.output, args.epilogue, sums, block, warp,
-                                                      lane);
+                                                      thread % 32);
       }
     }
     TileEpilogue<typename Stock::Epilogue, Functor, kRank, sizeof(SharedStorage), kIsWgrad>

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.kernels.common.arguments import read_tensor, tensor, three_axes, written_tensor
 from cutlass_conv.kernels.common.functor import epilogue_fields, whole_operands
+from cutlass_conv.kernels.common.moments import claim_slots, slots_for_tiles
 from cutlass_conv.kernels.mma.spec import ImplicitGemmSpec, Iterator, alignment
 from cutlass_conv.kernels.mma.work import work_of
 from cutlass_conv.planning.cost import Work
-from cutlass_conv.planning.plan import Fields
+from cutlass_conv.planning.plan import Declined, Draft, Fields
 from cutlass_conv.planning.request import Task
 from cutlass_conv.problem import Pass, ceil_div
 
 Launch = tuple[Fields, int, Work]
 
 
-def pixel_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Launch:
+def pixel_launch(draft: Draft, kernel: ImplicitGemmSpec, task: Task) -> Launch:
     """fprop or dgrad."""
     problem, output, is_fprop = task.problem, task.output, task.kind is Pass.FPROP
     depth = problem.c_per_group if is_fprop else problem.k_per_group
@@ -61,7 +63,24 @@ def pixel_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Laun
         },
     }
     pixels = problem.n * frames * rows * columns
-    return _launch(kernel, task, info, fields, (pixels, channels), all_iterations)
+    arguments, blocks, work = _launch(
+        kernel, task, draft.info, fields, (pixels, channels), all_iterations
+    )
+    if task.epilogue.slots is None:
+        return arguments, blocks, work
+
+    sides = output.shape[1:-1]
+    if not output.split(-1, problem.groups).is_aligned(output.dtype.vector):
+        raise Declined("the kernel reads its tile back in runs of 16 bytes")
+    if any(map(operator.lt, sides, steps)):
+        raise Declined("a phase with no pixels would leave its slots unwritten")
+    # The images of a shorter phase may start anywhere in a tile.
+    is_even = not any(map(operator.mod, sides, steps))
+    each = slots_for_tiles(pixels // problem.n, kernel.tile.m, problem.n) + (not is_even)
+    claim = claim_slots(draft, task, each, math.prod(steps))
+    work = replace(work, l2_bytes=work.l2_bytes + output.count * output.dtype.size)
+    epilogue = epilogue_fields(kernel, task, claim.fields)
+    return {**arguments, "epilogue": epilogue}, blocks, claim.added_to(work)
 
 
 def wgrad_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Launch:

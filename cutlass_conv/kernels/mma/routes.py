@@ -125,7 +125,7 @@ class GemmRoute(Route):
         shape = (problem.groups, problem.k_per_group, problem.c_per_group)
         by_phases = task.kind is Pass.DGRAD and problem.is_strided and not self.kernel.strided
         flat_taps = self.kernel.has_flat_taps
-        w = task.padded_w if task.padded_w and task.padded_w.shape[-1] == shape[-1] else task.w
+        w = task.filter_of_width(shape[-1])
         w = staging.stage_filter(draft, w, align, shape, packed, flat_taps and not by_phases)
         task = replace(task, problem=problem, w=w, diagonal=block if packed > 1 else task.diagonal)
         kernel, task = stage_epilogue(draft, self.kernel, task)
@@ -142,7 +142,7 @@ class GemmRoute(Route):
             for part in parts:
                 for piece in pieces(flattened(part, kernel.rank), most_bytes(draft, kernel)):
                     with staging.close_frames(draft, piece) as ready:
-                        draft.launch(kernel, *pixel_launch(kernel, ready, draft.info))
+                        draft.launch(kernel, *pixel_launch(draft, kernel, ready))
 
     def _add_wgrad(self, draft: Draft, task: Task, packed: int) -> None:
         problem, tile = self._padded(task.problem, packed), self.kernel.tile

@@ -62,7 +62,8 @@ class ImplicitGemmSpec(EpilogueSpec):
     turing: bool = False  # no `cp.async`, and a shallower `mma.sync`
 
     family = "mma"
-    interface = 3
+    may_measure = True
+    interface = 4
     has_host_side = True
     build_seconds = 10
     build_bytes = 2**30

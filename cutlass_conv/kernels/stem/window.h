@@ -41,11 +41,6 @@ using Cell = Vector<uint32_t, 2>;
 constexpr int kCellChannels = 4;
 constexpr int kNowhere = 1 << 24;  // as an offset into the window
 
-template <class T>
-CUTLASS_CONV_DEVICE T& shared_at(int byte) {
-  return *reinterpret_cast<T*>(dynamic_shared<char>() + byte);
-}
-
 CUTLASS_CONV_DEVICE int swizzled(int row, int byte) {
   return row * kRowBytes + (byte ^ row % 8 * 16);
 }

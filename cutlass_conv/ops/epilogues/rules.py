@@ -184,7 +184,7 @@ def _prelu(tape: Any, input: Any, weight: Any) -> Any:
     return _where(tape, input > 0, input, input * weight.reshape(-1, 1, 1))
 
 
-_INTERNAL = ("fma", "gelu_tanh")
+_INTERNAL = ("fma", "gelu_tanh", "channel_sum")
 RULES: dict[str, Rule] = {
     **{name: _same(name) for name in ARITY if name not in _INTERNAL},
     **{name: _on_masks(f"logical_{name}") for name in ("and", "or", "xor")},
@@ -239,6 +239,7 @@ _IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "log_sigmoid": F.logsigmoid,
+    "channel_sum": lambda x: x.sum(1, keepdim=True),
 }
 
 

@@ -1,0 +1,217 @@
+// One channels-last pass: it samples a source, evaluates an expression, and writes one or two
+// results. A block stays within one image and a thread keeps its channels, so what depends only on
+// those is worked out once.
+#pragma once
+
+#include "common/entry.h"
+#include "common/epilogue.h"
+#include "common/predicated.h"
+
+namespace cutlass_conv::pointwise {
+
+// Which pixels of the source an output reads. `kNearest` repeats each one `stride` times.
+enum class Sampling { kSame, kMaximum, kNearest };
+
+// An operand that is the same at every pixel of an image, and any other.
+template <class T>
+struct PerImage {
+  using Type = T;
+  static constexpr bool kIsHeld = true;
+};
+template <class T>
+struct PerPixel {
+  using Type = T;
+  static constexpr bool kIsHeld = false;
+};
+
+struct Window {
+  Divisor out, stride;
+  int64_t size, taps, pad, dilation;
+};
+
+template <class Sum, int kOperands, int kConstants>
+struct MapParams {
+  Operand source, operands[kOperands];
+  Tensor outputs[2];
+  // A bit for each that can be accessed in vectors: the outputs, the source, and the operands.
+  int64_t aligned;
+  Window frames, rows, columns;
+  int64_t channels;
+  Divisor lanes;         // adjacent threads that share a pixel
+  Divisor tiles, parts;  // digits of the block index, of channels and of pixels; then the image
+  int64_t pixels_in_part;
+  Sum constants[kConstants];
+};
+
+// A thread's share of one pixel's channels.
+template <class T, int kCount>
+struct Values {
+  T at[kCount];
+};
+
+template <auto kFunction, class T, int kCount, class... Others>
+CUTLASS_CONV_DEVICE Values<T, kCount> each(const Values<T, kCount>& first, const Others&... rest) {
+  Values<T, kCount> result;
+#pragma unroll
+  for (int e = 0; e < kCount; ++e) result.at[e] = kFunction(first.at[e], rest.at[e]...);
+  return result;
+}
+
+// A thread has `kRuns` runs of adjacent channels. An expression that sums over the channels gets a
+// power of two of lanes, up to a warp, which hold the whole pixel between them.
+template <class Expression, class Source, class Element, Sampling kSampling, int kRuns,
+          int kThreads, class... Operands>
+struct Map {
+  using Rounding = NoEpilogue<Element>;
+  using Sum = typename Rounding::Sum;
+  static constexpr int kWidth =
+      16 / (sizeof(Source) < sizeof(Element) ? sizeof(Source) : sizeof(Element));
+  static constexpr int kCount = kRuns * kWidth, kOperands = sizeof...(Operands);
+  static constexpr int kSlots = kOperands ? kOperands : 1;
+  static constexpr int kConstants = Expression::kConstants ? Expression::kConstants : 1;
+  using Params = MapParams<Sum, kSlots, kConstants>;
+  using Own = Values<Sum, kCount>;
+  template <int kIndex>
+  using OperandType = std::tuple_element_t<kIndex, std::tuple<Operands...>>;
+  template <class T>
+  static constexpr int kVector = sizeof(T) * kWidth < 16 ? kWidth : 16 / sizeof(T);
+
+  // The channels of this thread, in one image.
+  struct Lane {
+    const Params& p;
+    int image, first;
+
+    CUTLASS_CONV_DEVICE int channel(int e) const {
+      return first + e / kWidth * int(p.lanes.value) * kWidth + e % kWidth;
+    }
+    CUTLASS_CONV_DEVICE bool has(int e) const { return channel(e) < int(p.channels); }
+    template <class Strides>
+    CUTLASS_CONV_DEVICE int64_t offset(const Strides& t, Pixel at) const {
+      return image * t.n + at.d * t.d + at.h * t.h + at.w * t.w;
+    }
+
+    // Channels beyond the last repeat some that exist.
+    template <class T>
+    CUTLASS_CONV_DEVICE Own load(const Operand& t, int bit, Pixel at) const {
+      const T* from = static_cast<const T*>(t.data) + offset(t, at);
+      Own values;
+      if (p.aligned >> bit & 1) {
+#pragma unroll
+        for (int e = 0; e < kCount; e += kVector<T>) {
+          const T* run = from + (has(e) ? channel(e) : 0);
+          widen_run<T, kVector<T>>(*reinterpret_cast<const Packed<T, kVector<T>>*>(run),
+                                   values.at + e);
+        }
+      } else {
+#pragma unroll
+        for (int e = 0; e < kCount; ++e) values.at[e] = Sum(from[(has(e) ? channel(e) : 0) * t.c]);
+      }
+      return values;
+    }
+
+    CUTLASS_CONV_DEVICE void store(int output, Pixel at, const Own& values) const {
+      const Tensor& t = p.outputs[output];
+      Element* to = static_cast<Element*>(t.data) + offset(t, at);
+      constexpr int kRun = kVector<Element>;
+      if (p.aligned >> output & 1) {
+#pragma unroll
+        for (int e = 0; e < kCount; e += kRun) {
+          store_if(has(e), to + channel(e), round_run<Rounding, 0, kRun>(values.at + e));
+        }
+      } else {
+#pragma unroll
+        for (int e = 0; e < kCount; ++e) store_if(has(e), to + channel(e), Element(values.at[e]));
+      }
+    }
+
+    CUTLASS_CONV_DEVICE Own sample(Pixel at) const {
+      if constexpr (kSampling == Sampling::kNearest) {
+        at = {0, p.frames.stride.quotient(at.d), p.rows.stride.quotient(at.h),
+              p.columns.stride.quotient(at.w)};
+      }
+      if constexpr (kSampling != Sampling::kMaximum) {
+        return load<Source>(p.source, 2, at);
+      } else {
+        Own largest = filled(-INFINITY);
+        visit(p.frames, at.d, [&](int d) {
+          visit(p.rows, at.h, [&](int h) {
+            visit(p.columns, at.w, [&](int w) {
+              const Own values = load<Source>(p.source, 2, {0, d, h, w});
+              largest = each<Rounding::Math::maximum>(largest, values);
+            });
+          });
+        });
+        return largest;
+      }
+    }
+
+    CUTLASS_CONV_DEVICE Own channel_sum(const Own& values) const {
+      Sum total = 0;
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) total += has(e) ? values.at[e] : 0;
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2) {
+        if (step < int(p.lanes.value)) total += __shfl_xor_sync(~0u, total, step);
+      }
+      return filled(total);
+    }
+  };
+
+  static CUTLASS_CONV_DEVICE Own filled(Sum value) {
+    Own values;
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) values.at[e] = value;
+    return values;
+  }
+
+  template <class Body>
+  static CUTLASS_CONV_DEVICE void visit(const Window& window, int out, Body body) {
+    int at = out * int(window.stride.value) - int(window.pad);
+#pragma unroll 1
+    for (int tap = 0; tap < int(window.taps); ++tap, at += int(window.dilation)) {
+      if (uint32_t(at) < uint32_t(window.size)) body(at);
+    }
+  }
+
+  static CUTLASS_CONV_DEVICE void run(const Params& p) {
+    int level = threadIdx.x, image = blockIdx.x;
+    const int lanes = p.lanes.value, depth = p.lanes.quotient(kThreads);
+    const int first = (p.tiles.divmod(image) * lanes + p.lanes.divmod(level)) * kWidth;
+    const int start = p.parts.divmod(image) * int(p.pixels_in_part);
+    const int pixels = int(p.frames.out.value) * int(p.rows.out.value) * int(p.columns.out.value);
+    const int end = min(start + int(p.pixels_in_part), pixels);
+    if (level >= depth) return;
+    const Lane lane{p, image, first};
+    auto pixel_at = [&](int index) {
+      const int w = p.columns.out.divmod(index), h = p.rows.out.divmod(index);
+      return Pixel{0, index, h, w};
+    };
+
+    Own operands[kSlots], constants[kConstants];
+    auto load_operands = [&](auto is_held, Pixel at) {
+      for_each<kOperands>([&](auto i) {
+        if constexpr (OperandType<i>::kIsHeld == decltype(is_held)::value) {
+          operands[i] = lane.template load<typename OperandType<i>::Type>(p.operands[i], 3 + i, at);
+        }
+      });
+    };
+    load_operands(std::true_type{}, {});
+#pragma unroll
+    for (int i = 0; i < kConstants; ++i) constants[i] = filled(p.constants[i]);
+
+    // Threads past the end repeat the last pixel, so that whole warps reach each shuffle.
+#pragma unroll 1
+    for (int index = start; index < end; index += depth) {
+      const Pixel at = pixel_at(min(index + level, end - 1));
+      const Own y = lane.sample(at);
+      load_operands(std::false_type{}, at);
+      Own results[Expression::kOutputs];
+      Expression::template evaluate<typename Rounding::Math>(lane, y, operands, constants, results);
+      if (index + level >= end) continue;
+#pragma unroll
+      for (int i = 0; i < Expression::kOutputs; ++i) lane.store(i, at, results[i]);
+    }
+  }
+};
+
+}  // namespace cutlass_conv::pointwise

@@ -1,0 +1,149 @@
+"""The kernels of `map.h`, `measure.h` and `merge.h`."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutlass_conv.expression import Expression
+from cutlass_conv.generator.spec import CUDA_TYPES, KernelSpec
+from cutlass_conv.kernels.common.functor import in_cxx
+from cutlass_conv.planning.request import Sampling
+from cutlass_conv.problem import DType
+
+_THREADS = 256
+_NAMESPACE = "cutlass_conv::pointwise"
+
+
+@dataclass(frozen=True)
+class MapSpec(KernelSpec):
+    read: DType
+    written: DType
+    expression: Expression
+    operands: tuple[tuple[DType, bool], ...]  # each one's type, and whether a thread holds it
+    sampling: Sampling
+    runs: int  # of adjacent channels, in a thread
+
+    family = "pointwise"
+
+    @cached_property
+    def name(self) -> str:
+        text = f"{self.read.value} {self.expression} {self._operand_types} {self.runs}"
+        sampling = "" if self.sampling is Sampling.SAME else f"_{self.sampling.value}"
+        digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+        return f"pointwise_{self.written.value}{sampling}_{digest}"
+
+    @property
+    def width(self) -> int:
+        """Channels in a run."""
+        return max(self.read.vector, self.written.vector)
+
+    @property
+    def parameters(self) -> tuple[str, str]:
+        counts = f"{max(1, len(self.operands))}, {max(1, self.expression.count('c'))}"
+        return "pointwise/map.h", f"MapParams<{CUDA_TYPES[self.written.accumulator]}, {counts}>"
+
+    @property
+    def threads(self) -> int:
+        return _THREADS
+
+    @property
+    def min_blocks(self) -> int:
+        """Each resident thread has loads in flight, so as many as their values leave room for."""
+        words = self.runs * self.width * self.written.accumulator.size // 4
+        return max(1, min(4, 256 // (40 + words * (2 + len(self.operands)))))
+
+    def source(self) -> str:
+        types = f"{CUDA_TYPES[self.read]}, {CUDA_TYPES[self.written]}"
+        shape = f"Sampling::k{self.sampling.value.title()}, {self.runs}, {self.threads}"
+        arguments = ", ".join(["Expression", types, shape, *self._operand_types])
+        return self._source("pointwise/map.h", f"Map<{arguments}>", self._functor)
+
+    @property
+    def _operand_types(self) -> list[str]:
+        kinds = "PerPixel", "PerImage"
+        return [f"{kinds[is_held]}<{CUDA_TYPES[dtype]}>" for dtype, is_held in self.operands]
+
+    @property
+    def _functor(self) -> str:
+        lines, results = [], self.expression.results
+        for i, (name, *given) in enumerate(self.expression.statements):
+            function = "lane.channel_sum" if name == "channel_sum" else f"each<Math::{name}>"
+            lines.append(f"const T v{i} = {function}({', '.join(map(in_cxx, given))});")
+        lines += (f"out[{i}] = {in_cxx(result)};" for i, result in enumerate(results))
+        counts = f"kConstants = {self.expression.count('c')}, kOutputs = {len(results)}"
+        return "\n".join(
+            [
+                f"using namespace {_NAMESPACE};",
+                "",
+                "struct Expression {",
+                f"  static constexpr int {counts};",
+                "",
+                "  template <class Math, class Lane, class T>",
+                "  static CUTLASS_CONV_DEVICE void evaluate(const Lane& lane, T y, const T* t, "
+                "const T* c, T* out) {",
+                *(f"    {line}" for line in lines),
+                "  }",
+                "};",
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class MeasureSpec(KernelSpec):
+    dtype: DType
+
+    family = "pointwise"
+    rows = 256  # the pixels that a warp takes
+
+    @property
+    def name(self) -> str:
+        return f"measure_{self.dtype.value}"
+
+    @property
+    def parameters(self) -> tuple[str, str]:
+        return "pointwise/measure.h", f"MeasureParams<{CUDA_TYPES[self.dtype.accumulator]}>"
+
+    @property
+    def threads(self) -> int:
+        return _THREADS
+
+    @property
+    def min_blocks(self) -> int:
+        return 2
+
+    def source(self) -> str:
+        arguments = f"{CUDA_TYPES[self.dtype]}, {self.threads}, {self.rows}"
+        return self._source("pointwise/measure.h", f"{_NAMESPACE}::Measure<{arguments}>")
+
+
+@dataclass(frozen=True)
+class MergeSpec(KernelSpec):
+    dtype: DType
+
+    family = "pointwise"
+
+    @property
+    def name(self) -> str:
+        return f"merge_moments_{self.dtype.value}"
+
+    @property
+    def parameters(self) -> tuple[str, str]:
+        return "pointwise/merge.h", f"MergeParams<{CUDA_TYPES[self.dtype]}>"
+
+    @property
+    def threads(self) -> int:
+        return _THREADS
+
+    @property
+    def min_blocks(self) -> int:
+        return 4
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.threads * 3 * self.dtype.size
+
+    def source(self) -> str:
+        arguments = f"{CUDA_TYPES[self.dtype]}, {self.threads}"
+        return self._source("pointwise/merge.h", f"{_NAMESPACE}::Merge<{arguments}>")

@@ -1,0 +1,69 @@
+"""The operators `cutlass_conv::pointwise_step` and `cutlass_conv::moments_step`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cutlass_conv.generator.arch import Arch
+from cutlass_conv.ops.epilogues.rules import evaluate
+from cutlass_conv.ops.fused import wide_type
+from cutlass_conv.ops.operator import Call, operand_view
+from cutlass_conv.ops.steps import step
+from cutlass_conv.planning.request import AnyTask, LayoutCopy, Measurement, Pointwise, Sampling
+from cutlass_conv.problem import ONE_PIXEL, Axis
+
+_MAX_POOLS = {2: F.max_pool2d, 3: F.max_pool3d}
+
+
+class PointwiseStep(step.Step):
+    """An expression of `input`, which `sampling` may first pool or enlarge: see `Sampling`."""
+
+    name = "pointwise_step"
+    schema = (
+        f"(Tensor input, {step.OPERANDS}, {step.OUTS}, str sampling, int[] taps, int[] stride, "
+        f"int[] padding, int[] dilation, {step.EXPRESSION}, str target) -> ()"
+    )
+
+    def tasks(self, arch: Arch, call: Call, outputs: Sequence[Tensor]) -> Sequence[AnyTask]:
+        source, outs = operand_view(call, "input"), step.out_views(call)
+        sampling = Sampling(call.sampling)
+        if not call.out.numel():
+            return []
+        if sampling is Sampling.SAME and not call.expression and source.dtype is outs[0].dtype:
+            return [LayoutCopy(source, outs[0])]
+        sizes = call.input.shape[2:], call.out.shape[2:]
+        axes = tuple(map(Axis, *sizes, call.taps, call.stride, call.padding, call.dilation))
+        axes = (ONE_PIXEL, *axes) if len(axes) == 1 else axes
+        function = step.expression_of(call), step.operand_views(call), tuple(call.constants)
+        return [Pointwise(source, outs, *function, sampling, axes)]
+
+    def by_torch(self, call: Call) -> Sequence[Tensor]:
+        y, sampling = call.input.to(wide_type(call.out)), Sampling(call.sampling)
+        if sampling is Sampling.MAXIMUM:
+            window = call.taps, call.stride, call.padding, call.dilation
+            y = _MAX_POOLS[y.dim() - 2](y, *window, ceil_mode=True)
+            y = y[tuple(map(slice, call.out.shape))]
+        for axis, factor in enumerate(call.stride if sampling is Sampling.NEAREST else (), 2):
+            y = torch.repeat_interleave(y, factor, axis)
+        return evaluate(step.expression_of(call), y, step.operands_of(call), call.constants)
+
+
+class MomentsStep(step.Step):
+    """`moments` is 2 x N x C, and gets the mean and the variance of each channel's group."""
+
+    name = "moments_step"
+    schema = "(Tensor input, Tensor(a!) moments, int groups, str target) -> ()"
+
+    def tasks(self, arch: Arch, call: Call, outputs: Sequence[Tensor]) -> Sequence[AnyTask]:
+        task = Measurement(operand_view(call, "input"), step.moments_view(call), None, call.groups)
+        return [task] if call.input.numel() else []
+
+    def by_torch(self, call: Call) -> Sequence[Tensor]:
+        return [step.moments_by_torch(call.input, call.groups)]
+
+
+POINTWISE_STEP, MOMENTS_STEP = PointwiseStep(), MomentsStep()

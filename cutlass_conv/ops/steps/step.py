@@ -1,0 +1,76 @@
+"""What the steps of a fused graph share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_conv.expression import Expression, parse
+from cutlass_conv.ops.fused import wide_type
+from cutlass_conv.ops.operator import Call, Operator, operand_view, view_of
+from cutlass_conv.planning.views import View
+
+MOST_OPERANDS = 8
+_NAMES = tuple(f"operand{i}" for i in range(MOST_OPERANDS))
+# Parts of schemas. Operands fill the first places, and broadcast against `out`.
+OPERANDS = ", ".join(f"Tensor? {name}" for name in _NAMES)
+OUTS = "Tensor(a!) out, Tensor(b!)? second_out"
+EXPRESSION = "str expression, float[] constants"
+
+
+class Step(Operator):
+    @abstractmethod
+    def by_torch(self, call: Call) -> Sequence[Tensor]:
+        """The values of what `written` lists, in any type."""
+
+    def outputs(self, device: torch.device | str, call: Call) -> Sequence[Tensor]:
+        return []
+
+    def written(self, call: Call, outputs: Sequence[Any] = ()) -> Sequence[Tensor]:
+        outs = (getattr(call, name, None) for name in ("out", "second_out", "moments"))
+        return [out for out in outs if out is not None]
+
+    def fall_back(self, call: Call) -> Sequence[Tensor]:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            results = self.by_torch(call)
+        for out, result in zip(self.written(call), results, strict=True):
+            out.copy_(result)
+        return []
+
+    def reference(self, call: Call) -> Sequence[Tensor]:
+        return self.by_torch(self.map_tensors(call, Tensor.double))
+
+
+def expression_of(call: Call) -> Expression:
+    return parse(call.expression) if call.expression else Expression()
+
+
+def operands_of(call: Call) -> list[Tensor]:
+    return [t for name in _NAMES if (t := getattr(call, name)) is not None]
+
+
+def operand_views(call: Call) -> tuple[View, ...]:
+    spread = dict(zip(_NAMES, (t.expand(call.out.shape) for t in operands_of(call)), strict=False))
+    return tuple(operand_view(call._replace(**spread), name) for name in spread)
+
+
+def out_views(call: Call) -> tuple[View, ...]:
+    return tuple(filter(None, (operand_view(call, name) for name in ("out", "second_out"))))
+
+
+def moments_view(call: Call) -> View:
+    return view_of("moments", call._fields.index("moments"), call.moments, channels_last=False)
+
+
+def moments_by_torch(input: Tensor, groups: int) -> Tensor:
+    """The mean and the variance of each channel's group, as a tensor of 2 x N x C."""
+    n, c = input.shape[:2]
+    if not input.numel():
+        return input.new_zeros((2, n, c))
+    grouped = input.to(wide_type(input)).reshape(n, groups, -1)
+    both = torch.stack([grouped.mean(2), grouped.var(2, correction=0)])
+    return both.repeat_interleave(c // groups, 2)
