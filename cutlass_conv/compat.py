@@ -16,6 +16,7 @@ from typing import Any
 MOVED = {
     "generator.depthwise": {"DepthwiseSpec": "kernels.depthwise.spec.DepthwiseSpec"},
     "nn.classes": {"_new_converted": "nn.classes.new_converted"},
+    "nn.fusion.model": {"fuse": "nn.fusion.fusing.fuse"},
     "nn.fusion.packing": {"Packing": "planning.grouping.GroupPacking"},
     "nn.fusion.replay": {"Replayer": "nn.fusion.replay.CudaGraphCache"},
     "nn.fusion.runtime": {"Ending": "nn.fusion.runtime.EpilogueConfig"},
@@ -34,7 +35,7 @@ MOVED = {
 # Pickle format 1 holds attributes by name. These, by class, have been renamed since.
 RENAMED_ATTRIBUTES = {
     "FusedLayer": {"ending": "epilogue"},
-    "FusedModule": {"_replayer": "_graph_cache"},
+    "RecordedModule": {"_replayer": "_graph_cache"},
 }
 # In format 1, the attribute whose sentence says why `calibrate` left a layer in floating point.
 CALIBRATION_REASON = "_why_floating_point"

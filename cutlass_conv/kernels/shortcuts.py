@@ -51,7 +51,8 @@ def in_one_sum(draft: Draft, task: Task) -> Iterator[Task]:
 def as_residual(draft: Draft, task: Task) -> Iterator[Task]:
     """`task` with the shortcut's result as its residual."""
     shortcut = task.shortcut
-    assert shortcut is not None and draft.plan is not None
+    assert shortcut is not None
+    assert draft.plan is not None
     (k, c), (n, *sides, _) = shortcut.w.shape, shortcut.x.shape
     y = draft.temporary("shortcut", task.y.dtype, task.y.shape)
     w = shortcut.w.restrided(

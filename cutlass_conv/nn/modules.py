@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cutlass_conv.nn.frozen_layers import FROZEN_FUNCTIONS
 from cutlass_conv.nn.user_ops import functions_for, op_name, op_of
 from cutlass_conv.ops.interception import KERNELS
 from cutlass_conv.ops.layers import (
+    FROZEN,
     FUNCTIONS,
     ConvertedLayer,
     as_moved,
@@ -24,8 +26,10 @@ class _CutlassLayer(ConvertedLayer):
     """Runs on our kernels, unless `convert` gave it an op."""
 
     def _functions(self) -> Mapping[Function, Function]:
-        op = op_of(self)
-        return KERNELS if op is None else functions_for(self, op)
+        if (op := op_of(self)) is not None:
+            return functions_for(self, op)
+        is_moved = self.__dict__.get(FROZEN)
+        return KERNELS if is_moved is None else FROZEN_FUNCTIONS[is_moved]
 
     def extra_repr(self) -> str:
         op = op_of(self)

@@ -208,6 +208,21 @@ def note_convolution() -> None:
         _thread.convolutions = getattr(_thread, "convolutions", 0) + 1
 
 
+@contextmanager
+def on_pytorch() -> Iterator[None]:
+    """This thread's fused models run on PyTorch, quietly, so that checking one needs no kernel."""
+    outer, _thread.is_on_pytorch = is_on_pytorch(), True
+    try:
+        with _block("strict", False):
+            yield
+    finally:
+        _thread.is_on_pytorch = outer
+
+
+def is_on_pytorch() -> bool:
+    return getattr(_thread, "is_on_pytorch", False)
+
+
 def pin_stack() -> tuple[str, ...]:
     """The pins of the modules that this thread is inside, outermost first. The last one holds."""
     return getattr(_thread, "pins", ())

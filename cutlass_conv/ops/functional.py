@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -164,6 +166,13 @@ def conv_transpose3d(
     """
     args = input, weight, bias, stride, padding, output_padding, groups, dilation
     return _transposed(3, conv_transpose3d, F.conv_transpose3d, args)
+
+
+def on_target(name: str, target: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    """One of the six functions above, on our operator whatever the tensors' device."""
+    given = inspect.signature(globals()[name]).bind(*args, **kwargs)
+    given.apply_defaults()
+    return _forward(int(name[-2]), target, transposed="transpose" in name, **given.arguments)
 
 
 def _transposed(axes: int, ours: Function, theirs: Function, args: tuple) -> Tensor:

@@ -33,6 +33,8 @@ METHODS = ("forward", "_conv_forward")
 USER_OP = "_user_op"
 # The attribute that holds the strides that weights had before `convert(channels_last=True)`.
 OLD_STRIDES = "_strides_before_convert"
+# The attribute of a layer in a fused module, which says whether `fuse` has moved its weight.
+FROZEN = "_is_moved_by_fuse"
 _BYPASSED = "a converted layer's own code called no F.conv* function"
 _STOCK_MODULES = ("torch.nn.modules.", "cutlass_conv.ops.layers", "cutlass_conv.nn.modules")
 # Each of PyTorch's modules, with the function that it calls.
@@ -59,7 +61,11 @@ class ConvertedLayer(Versioned, nn.Module):
     Hooks keep a layer's bound methods, so these may be called after `revert` has changed its class.
     """
 
-    _pickled: ClassVar = {"op": Field(USER_OP), "old_strides": Field(OLD_STRIDES)}
+    _pickled: ClassVar = {
+        "op": Field(USER_OP),
+        "old_strides": Field(OLD_STRIDES),
+        "moved": Field(FROZEN),
+    }
 
     def _functions(self) -> Mapping[Function, Function]:
         """What this layer calls in place of each of PyTorch's functions."""

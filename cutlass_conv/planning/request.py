@@ -92,6 +92,11 @@ class Task:
         return self.kind.value
 
     @property
+    def flops(self) -> int:
+        more = self.shortcut.w.count * self.problem.output_pixels if self.shortcut else 0
+        return self.problem.flops + 2 * more
+
+    @property
     def output(self) -> View:
         return {Pass.FPROP: self.y, Pass.DGRAD: self.x, Pass.WGRAD: self.w}[self.kind]
 

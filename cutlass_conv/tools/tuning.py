@@ -19,6 +19,8 @@ from cutlass_conv.dispatch import records
 from cutlass_conv.dispatch.binding import load_kernels
 from cutlass_conv.dispatch.choice import candidates
 from cutlass_conv.errors import UnsupportedError
+from cutlass_conv.nn.model_call import Keywords, ModelCall
+from cutlass_conv.nn.preserving import preserving_state, skew_of, span_of
 from cutlass_conv.ops.context import override, pins_of, strict
 from cutlass_conv.ops.operator import OPERATORS, Call, Operator
 from cutlass_conv.planning.request import Options, Request, Task
@@ -30,9 +32,8 @@ from cutlass_conv.tools.inspecting.interception import (
     check_runnable,
     device_of,
     nothing_ran,
+    zeros_for,
 )
-from cutlass_conv.tools.inspecting.model_call import Keywords, ModelCall
-from cutlass_conv.tools.inspecting.preserving import preserving_state, skew_of, span_of
 from cutlass_conv.tools.tables import Report, table
 
 # A rival has to win by this share, so that noise does not replace the cost model's choice.
@@ -159,7 +160,7 @@ class _Collector(Interceptor):
             found = _Call(str(site), operator, request, device, place, makers)
             if found.tasks:
                 self.calls.setdefault(records.call_key(request), found)
-        return [output.zero_() for output in operator.outputs(place, call)]
+        return zeros_for(operator, call)
 
 
 def _maker(tensor: Tensor, seed: int) -> Callable[[], Tensor]:
@@ -205,7 +206,8 @@ class _Arena:
             winners[key] = self._contest(task.kind.value, runs, self._place_of(task))
             chosen[key] = winners[key] or chosen[key]
         # cuDNN has no reduced precision, and no epilogue of a user's.
-        if cudnn and not any(task.arithmetic or task.epilogue.function for task in self.call.tasks):
+        is_ours_alone = (t.arithmetic or t.epilogue.function or t.moments for t in self.call.tasks)
+        if cudnn and not any(is_ours_alone):
             rivals: dict[str, partial] = {
                 "ours": partial(self._ours, chosen),
                 records.CUDNN: partial(self._theirs),

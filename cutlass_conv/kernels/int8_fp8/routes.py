@@ -109,7 +109,7 @@ class Int8Fp8Route(Route):
         # Stores take 64-bit offsets, and no cut would bring the planes of an NCHW output closer.
         for piece in pieces(replace(task, y=y.narrow(3, 0, 1)), most_bytes(draft, kernel)):
             part = piece.y.restrided((*piece.y.shape[:3], y.shape[3]), y.strides)
-            gemm, blocks, work = pixel_launch(kernel, replace(piece, y=part), draft.info)
+            gemm, blocks, work = pixel_launch(draft, kernel, replace(piece, y=part))
             if is_widened(draft.info.arch, kernel.dtype):
                 work = replace(work, macs_per_second=work.macs_per_second / 2)
             output = {**dequantized, "adjacent": _adjacent(part, problem.groups)}

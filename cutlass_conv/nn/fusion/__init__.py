@@ -1,12 +1,14 @@
-"""Fusing batch norm, adds and activations into a model's convolutions.
+"""Fusing the work between a model's convolutions into them.
 
-`tracing` and `recording` turn a model into graphs. `chains`, `effects` and `layouts` say what may
-be fused in one, and `rewriting` and `freezing` do it.
+Dynamo captures the model's Python code (`capturing`), `engine` rewrites each ATen graph into the
+calls of `steps`, and `freezing` works out once what follows from the weights alone. `recorded`,
+`program`, `layer` and `runtime` run the pickles of the first release.
 """
 
 from cutlass_conv.nn.fusion.auditing import Audit, audit
 from cutlass_conv.nn.fusion.compiling import backend, register
-from cutlass_conv.nn.fusion.model import FusedModule, fuse
+from cutlass_conv.nn.fusion.fusing import fuse
+from cutlass_conv.nn.fusion.model import FusedModule
 from cutlass_conv.nn.fusion.report import FusionReport
 
 __all__ = ["Audit", "FusedModule", "FusionReport", "audit", "backend", "fuse"]

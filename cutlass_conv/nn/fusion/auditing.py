@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_conv.nn.conversion import revert
 from cutlass_conv.nn.fusion.copying import inference_copy
-from cutlass_conv.nn.fusion.model import fuse
+from cutlass_conv.nn.fusion.fusing import fuse
 from cutlass_conv.nn.fusion.report import FusionReport
 from cutlass_conv.ops.context import strict, trace
 from cutlass_conv.planning.plan import Copy
@@ -84,7 +84,11 @@ class _Counting(TorchDispatchMode):
         super().__init__()
         self.seen = Counter[str]()
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     def __torch_dispatch__(self, func: Any, _: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if func.namespace != "cutlass_conv" and not func.is_view:
+        if func.namespace != "cutlass_conv" and not func.is_view and "empty" not in str(func):
             self.seen[func.overloadpacket.__name__.strip("_")] += 1
         return func(*args, **(kwargs or {}))

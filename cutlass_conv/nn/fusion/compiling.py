@@ -1,13 +1,15 @@
-"""The `torch.compile` backend, which fuses the same chains as `fuse`."""
+"""The `torch.compile` backend, which fuses what `fuse` does, with weights that stay live."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
-from cutlass_conv.nn.fusion.rewriting import Rewriter
+from cutlass_conv.nn.fusion.capturing import is_for_the_engine, through_aten, with_our_convolutions
+from cutlass_conv.nn.fusion.engine import rewrite
 
 NAME = "cutlass_conv"
 
@@ -25,12 +27,21 @@ def backend(
     options = options or {}
     if unknown := sorted(options.keys() - {"then"}):
         raise ValueError(f"the {NAME} backend has one option, 'then', but got {unknown}")
-    rewriter = Rewriter(module.graph)
-    rewriter.replace(rewriter.find())
-    module.recompile()
-    if "then" in options:
-        return lookup_backend(options["then"])(module, example_inputs)
-    return module.forward
+    then = lookup_backend(options["then"]) if "then" in options else None
+
+    def finish(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        return then(graph, inputs) if then else graph.forward
+
+    def fused(aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        weights = metadata.static_input_indices if metadata else ()
+        # Inductor can misplace an operator's write to a view.
+        graph = rewrite(aten, weights, packs=False, writes_slices=not then)
+        return finish(fx.GraphModule(aten, graph.fx), inputs)
+
+    if is_for_the_engine(module):
+        return through_aten(module, example_inputs, fused)
+    return finish(with_our_convolutions(module), example_inputs)
 
 
 def register() -> None:

@@ -1,108 +1,133 @@
-"""The rewriting for `fuse`, which also folds constants: values computed from weights alone."""
+"""Running a rewritten graph with all that follows from the weights alone worked out once."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from operator import attrgetter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from cutlass_conv.nn.fusion import calls, runtime
-from cutlass_conv.nn.fusion.chains import Chain, leftovers
-from cutlass_conv.nn.fusion.effects import OUTSIDE
-from cutlass_conv.nn.fusion.layer import FusedLayer
-from cutlass_conv.nn.fusion.report import Fusion, Leftover, Obstacle
-from cutlass_conv.nn.fusion.rewriting import Rewriter
-from cutlass_conv.nn.pinning import set_pins
+from cutlass_conv.nn.fusion import steps
+from cutlass_conv.nn.fusion.engine import rewrite
+from cutlass_conv.nn.fusion.engine.graph import is_pure
 
 
-class Freezer(Rewriter):
-    """Adds its layers to `owner.layers`. The modules in `changing` hold no constants."""
+class FrozenProgram:
+    """`run` takes the graph's inputs, and then the values of `constants`."""
 
-    def __init__(self, graph: fx.Graph, owner: Any, changing: Collection[str]) -> None:
-        super().__init__(graph)
-        self._owner = owner
-        self._layers: dict[str, str] = {}
-        self._unpacked: list[Leftover] = []
-        self._constants: set[fx.Node] = set()
-        written = frozenset().union(*self.effects.writes.values()) - OUTSIDE
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                holder = str(node.target).rpartition(".")[0]
-                is_constant = calls.example(node) is not None and holder not in changing
-            else:
-                is_pure = calls.is_known(node) and node not in self.effects.writes
-                is_constant = (
-                    is_pure
-                    and not (node.meta.get("random") or self.effects.memory[node] & written)
-                    and self._constants.issuperset(node.all_input_nodes)
-                )
-            if is_constant:
-                self._constants.add(node)
-
-    def freeze(self) -> tuple[list[Fusion], list[Leftover]]:
-        chains = self.find()
-        fused = [Fusion(chain.nodes[0].meta["module"], chain.steps) for chain in chains]
-        left = [
-            Leftover(node.meta["module"], what, why)
-            for node, what, why in leftovers(self.effects, chains)
-            if node not in self._constants
+    def __init__(self, module: fx.GraphModule, weights: Collection[int]) -> None:
+        self.graph = graph = rewrite(module, weights, packs=True)
+        # The same graph, less the nodes that only make constants. Those stay in `graph`.
+        whole, fixed = fx.GraphModule(module, graph.fx), graph.constants() - set(graph.inputs)
+        launches = graph.nodes(steps.convolve, steps.evaluate)
+        self.constants = [
+            *dict.fromkeys(one for node in launches for one in node.all_input_nodes if one in fixed)
         ]
-        self.replace(chains)
-        for node in reversed(self.graph.nodes):
-            if node in self._constants and not node.users and calls.name_of(node) != "_assert":
-                self.graph.erase_node(node)
-        return fused, left + self._unpacked
+        lean, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        given = {
+            node: lean.placeholder(f"given_{node.name}")
+            for node in (*graph.inputs, *self.constants)
+        }
+        copies |= {node: given[node] for node in graph.inputs}
+        for node in graph.fx.nodes:
+            if node not in copies:
+                known = given if node.target in (steps.convolve, steps.evaluate) else {}
+                copies[node] = lean.node_copy(
+                    node, lambda one, known=known: known.get(one) or copies[one]
+                )  # type: ignore[misc]
+        for node in reversed(lean.nodes):
+            if not node.users and is_pure(node):
+                lean.erase_node(node)
+        self._attributes = whole
+        self.module = fx.GraphModule(whole, lean)
+        self.run: Callable[..., Any] = self.module.forward
 
-    def is_fixed(self, node: fx.Node) -> bool:
-        return node in self._constants
+    def evaluate(self, value: Any, inputs: Sequence[Any]) -> Any:
+        """`value` with each constant node in it replaced by what it gives."""
+        values = dict(zip(self.graph.inputs, inputs, strict=True))
 
-    def format_of(self, node: fx.Node) -> fx.Node | bool:
-        if node in self._constants:
-            return super().format_of(node)
-        # The check goes right after the value's producer, so it does not extend its lifetime.
-        with self.graph.inserting_after(node):
-            return self.graph.call_function(runtime.is_nhwc, (node,))
+        def of(node: Any) -> Any:
+            if node.op == "get_attr":
+                return getattr(self._attributes, node.target)
+            if node not in values:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), of)
+                values[node] = node.target(*args, **kwargs)
+            return values[node]
 
-    def replacement(self, chain: Chain, channels_last: fx.Node | bool) -> fx.Node:
-        input, weight, bias, window, groups = chain.conv
-        name, pins = chain.nodes[0].meta["module"], calls.pins(chain.nodes[0])
-        operands: list[fx.Node] = []
-        fx.node.map_arg((weight, bias, chain.affine), operands.append)
-        if not self._constants.issuperset(operands):
-            self._unpacked.append(Leftover(name, "weight", Obstacle.COMPUTED))
-            return super().replacement(chain, channels_last)
-        key = repr((weight, bias, chain.affine, window, groups, chain.epilogue, pins))
-        if key not in self._layers:
-            values = self._value((weight, bias, chain.affine))
-            layer = FusedLayer(values[0], runtime.fold(*values), window, groups, chain.epilogue)
-            set_pins(layer, pins)
-            self._layers[key] = _add(self._owner.layers, name, layer)
-            if not layer.packing.is_final:
-                self._unpacked.append(Leftover(name, "weight", Obstacle.REGROUPED))
-        args = input, chain.residual, channels_last
-        return self.graph.create_node("call_module", f"layers.{self._layers[key]}", args)
-
-    def _value(self, nodes: Any) -> Any:
-        return fx.node.map_arg(nodes, self._evaluate)
-
-    def _evaluate(self, node: fx.Node) -> Any:
-        target: Any = node.target
-        if node.op == "get_attr":
-            return attrgetter(target)(self._owner)
-        args, kwargs = self._value((node.args, node.kwargs))
-        if node.op == "call_method":
-            receiver, *rest = args
-            return getattr(receiver, target)(*rest, **kwargs)
-        return target(*args, **kwargs)
+        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+            return fx.node.map_arg(value, of)
 
 
-def _add(layers: nn.Module, name: str, layer: FusedLayer) -> str:
-    first = key = name.replace(".", "_") or "conv"
-    count = 1
-    while hasattr(layers, key):
-        count += 1
-        key = f"{first}_call{count}"
-    layers.add_module(key, layer)
-    return key
+@dataclass
+class _Bound:
+    program: FrozenProgram
+    weights: list[Tensor]  # which also keeps their ids from being used again
+    stamp: list[tuple[int, int]]
+    constants: list[Any]
+
+
+@dataclass
+class Frozen:
+    """One module's constants. Graphs for different sizes share those that are computed alike."""
+
+    bound: dict[tuple, _Bound] = field(default_factory=dict)
+    _numbers: dict[str, int] = field(default_factory=dict)  # of each distinct computation
+    _values: dict[str, Any] = field(default_factory=dict)
+
+    def values_of(self, program: FrozenProgram, inputs: Sequence[Any]) -> list[Any]:
+        names = {
+            node: f"input {id(value)}"
+            for node, value in zip(program.graph.inputs, inputs, strict=True)
+        }
+
+        def name(node: fx.Node) -> str:
+            if node not in names:
+                owner = id(program) if node.op == "get_attr" else ""
+                text = repr((owner, node.target, fx.node.map_arg((node.args, node.kwargs), name)))
+                names[node] = f"value {self._numbers.setdefault(text, len(self._numbers))}"
+            return names[node]
+
+        for node in program.constants:
+            if (key := name(node)) not in self._values:
+                self._values[key] = program.evaluate(node, inputs)
+        return [self._values[name(node)] for node in program.constants]
+
+    def clear(self) -> None:
+        self.bound, self._numbers, self._values = {}, {}, {}
+
+
+class CapturedGraph:
+    """One ATen graph. Dynamo may call it for any module of the same class, with any weights."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self._programs: dict[tuple[int, ...], FrozenProgram] = {}
+        self._weights: tuple[int, ...] = ()  # their places among the inputs, when last looked up
+
+    def bind(
+        self, inputs: Sequence[Any], frozen: Frozen, weight_ids: Callable[[], Collection[int]]
+    ) -> _Bound:
+        bound = frozen.bound.get((self, *[id(inputs[i]) for i in self._weights]))
+        if bound is not None and bound.stamp == _stamp(bound.weights):
+            return bound
+        ids = weight_ids()
+        places = self._weights = tuple(i for i, value in enumerate(inputs) if id(value) in ids)
+        weights = [inputs[i] for i in places]
+        if any(one.stamp != _stamp(one.weights) for one in list(frozen.bound.values())):
+            frozen.clear()
+        if (bound := frozen.bound.get(key := (self, *map(id, weights)))) is None:
+            if places not in self._programs:
+                self._programs[places] = FrozenProgram(self._module, places)
+            program = self._programs[places]
+            constants = frozen.values_of(program, inputs)
+            bound = frozen.bound[key] = _Bound(program, weights, _stamp(weights), constants)
+        return bound
+
+
+def _stamp(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """It changes when a weight is written, or is given other memory."""
+    return [(t._version, 0 if type(t) is FakeTensor else t.data_ptr()) for t in weights]

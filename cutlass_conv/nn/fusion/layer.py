@@ -1,4 +1,4 @@
-"""The module that replaces a convolution and the steps fused into it."""
+"""A convolution and the steps fused into it, as a pickle of the first release holds them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ class FusedLayer(Versioned, nn.Module):
     Its `state_dict` has the weight in PyTorch's shape, since packing depends on the dtype.
     """
 
+    window: tuple
+    groups: int
+    in_channels: int
+    epilogue: EpilogueConfig
+    packing: GroupPacking
+    weight: nn.Parameter
     _pickled: ClassVar = {
         "window": Field("window"),
         "groups": Field("groups"),
@@ -29,22 +35,6 @@ class FusedLayer(Versioned, nn.Module):
         "epilogue": Field("epilogue", EpilogueConfig._asdict, lambda data: EpilogueConfig(**data)),
         "packing": Field("packing", GroupPacking._asdict, lambda data: GroupPacking(**data)),
     }
-
-    def __init__(
-        self,
-        weight: Tensor,
-        vectors: tuple[Tensor | None, Tensor | None],
-        window: tuple,
-        groups: int,
-        epilogue: EpilogueConfig,
-    ) -> None:
-        super().__init__()
-        self.window, self.groups, self.epilogue = window, groups, epilogue
-        self.in_channels = weight.shape[1] * groups
-        self.packing = choose_packing(weight, groups)
-        self.weight = nn.Parameter(pack(weight, self.packing), requires_grad=False)
-        for name, vector in zip(("scale", "bias"), vectors, strict=True):
-            self.register_buffer(name, None if vector is None else vector.clone())
 
     def forward(
         self, input: Tensor, residual: Tensor | None = None, channels_last: bool = True

@@ -1,219 +1,219 @@
-"""`fuse`, and the module that it returns."""
+"""The module that `fuse` returns: a copy of the original, of a class that derives from its own."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from collections import defaultdict
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
-from cutlass_conv.nn.conversion import convert, layer_label, unwrapped
-from cutlass_conv.nn.fusion.copying import inference_copy
-from cutlass_conv.nn.fusion.freezing import Freezer
-from cutlass_conv.nn.fusion.program import Program, Shortcut, signature_of
+from cutlass_conv.compat import old_names
+from cutlass_conv.nn.fusion.freezing import Frozen
+from cutlass_conv.nn.fusion.migrating import Fold, load_format_1
 from cutlass_conv.nn.fusion.replay import CudaGraphCache
-from cutlass_conv.nn.fusion.report import FusionReport, Leftover, Obstacle, Reason
-from cutlass_conv.nn.fusion.tracing import Partition, Region, partition, path_of
-from cutlass_conv.nn.pinning import pins_on, set_pins
+from cutlass_conv.nn.fusion.report import FusionReport
+from cutlass_conv.nn.fusion.running import Capture, Scalars
+from cutlass_conv.ops.layers import FROZEN
+from cutlass_conv.ops.routing import is_exporting
 from cutlass_conv.pickling import Field, Versioned
 
-# The version of a fused module's `state_dict`: its keys, and what each tensor means.
-FORMAT_VERSION = 1
+# The version of a fused module's `state_dict`, which is in its metadata. Format 1 has a key for it.
+FORMAT_VERSION = 2
+_STATE = "_fusion"
+_classes: dict[tuple[type, str], type] = {}
 
 
-def fuse(model: nn.Module, *example_inputs: Any, cuda_graph: bool = False) -> FusedModule:
-    """A new module for inference, which computes what `model` does in eval mode.
-
-    Each convolution takes over the batch norm, add and activation after it. Weights are packed
-    once, and activations stay NHWC. Other batch and image sizes than the example's work too.
-    `.report` says what was left unfused, and why. With `cuda_graph`, calls on a GPU are replayed.
-
-    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
-    >>> fuse(model, torch.randn(1, 3, 9, 9)).report
-    Convolutions: 1. Fused into them: 1 batch norm, 1 relu.
-    """
-    model = _checked(model, example_inputs)
-    with torch.inference_mode(False), torch.no_grad():
-        found = partition(model, example_inputs)
-        fused = FusedModule(convert(inference_copy(model)))
-        _install(fused, found, example_inputs)
-    if cuda_graph:
-        kept = fused.report.kept.items()
-        if python := [
-            f"{layer_label(n)} ({why.value})" for n, why in kept if not why.can_be_replayed
-        ]:
-            raise ValueError(
-                f"a CUDA graph would skip the Python code of {', '.join(python)}: fuse with "
-                "cuda_graph=False"
-            )
-        fused._graph_cache = CudaGraphCache()
-    return fused.eval()
-
-
-class FusedModule(Versioned, nn.Module):
-    """`layers` holds the fused convolutions, and `model` what is still needed of the original."""
+@dataclass(eq=False)
+class FusionState(Versioned):
+    """All that a fused module has beyond the original's attributes."""
 
     report: FusionReport
-    ignores_precision = True  # `convert` warns of that
+    changing: frozenset[str] = frozenset()  # the parameters and buffers that a call writes
+    folds: tuple[Fold, ...] = ()
+    scalars: Scalars | None = None  # with None nothing is captured, and the converted layers run
+    graph_cache: CudaGraphCache | None = None
+    capture: Capture | None = None
+    frozen: Frozen = field(default_factory=Frozen)
+    observer: Any = None  # a dispatch mode that is also an `Observer`, while the example runs
+
     _pickled: ClassVar = {
         "report": Field("report"),
-        "program": Field("_whole"),
-        # A graph holds addresses, which a copy of the module does not share.
-        "cuda_graph": Field(
-            "_graph_cache", bool, lambda is_on: CudaGraphCache() if is_on else None
+        "changing": Field("changing", sorted, frozenset),
+        "folds": Field(
+            "folds", lambda all: [*map(tuple, all)], lambda all: (*(Fold(*one) for one in all),)
         ),
+        "scalars": Field("scalars", lambda one: one and one.name, Scalars.__members__.get),
+        # A graph holds addresses, which a copy of the module does not share.
+        "cuda_graph": Field("graph_cache", bool, lambda is_on: CudaGraphCache() if is_on else None),
     }
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.layers = nn.Module()
-        self.model = model
-        device = next((tensor.device for tensor in model.parameters()), None)
-        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, device=device))
-        self._whole: tuple[tuple, Program] | None = None  # if the graph is all that is left
-        self._graph_cache: CudaGraphCache | None = None
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["capture"], state["frozen"], state["observer"]
+        return state
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            if self._graph_cache is not None:
-                return self._graph_cache(self._run, args, kwargs)
-            return self._run(*args, **kwargs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.capture, self.frozen, self.observer = None, Frozen(), None
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._whole is None:
-            if "_is_replica" in vars(self):
-                self._adopt_shortcuts()
-            return self.model(*args, **kwargs)
-        signature, tensors = signature_of(args, kwargs)
-        expected, program = self._whole
-        if signature != expected:
-            got = [list(a.shape) if isinstance(a, Tensor) else type(a).__name__ for a in args]
-            raise TypeError(
-                f"this module was fused for positional tensors of {list(expected[1:])} dimensions, "
-                f"but got {got}" + (f" and the keywords {list(kwargs)}" if kwargs else "")
-            )
-        return program(self, tensors)
+    def __deepcopy__(self, memo: dict) -> FusionState:
+        cache = self.graph_cache and CudaGraphCache()
+        return FusionState(
+            self.report, self.changing, self.folds, self.scalars, cache, self.capture
+        )
+
+    def __call__(
+        self, module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.scalars is None:
+            return method(module, *args, **kwargs)
+        self.capture = self.capture or Capture(method, self.scalars)
+        with self.observer or nullcontext():
+            return self.capture(module, args, kwargs, self.frozen, self.changing, self.observer)
+
+    def forget(self) -> None:
+        """Drop all that was made from the weights."""
+        self.frozen, self.graph_cache = Frozen(), self.graph_cache and CudaGraphCache()
+
+
+class FusedModule(nn.Module):
+    """Comes before the original's class among the bases. `report` says what was fused."""
+
+    ignores_precision = True  # `convert` warns of that
+    _fusion: FusionState
+
+    @property
+    def report(self) -> FusionReport:
+        return self._fusion.report
 
     def train(self, mode: bool = True) -> FusedModule:
         """Stay in eval mode, like any frozen part of a model that is being trained."""
-        return super().train(False)
+        super().train(False)
+        return self
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FusedModule:
-        self._drop_graphs()
-        return super()._apply(fn, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict, prefix: str, *rest: Any) -> None:
-        version = state_dict.get(prefix + "format_version")
-        if version is not None and int(version) != FORMAT_VERSION:
-            raise RuntimeError(
-                f"this state_dict is in fused format {int(version)}, and only {FORMAT_VERSION} can "
-                "be read: fuse the original model again"
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's, with weights as contiguous as they were, which safetensors needs."""
+        state = super().state_dict(*args, **kwargs)
+        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        for name, layer in self.named_modules(
+            prefix=prefix.removesuffix("."), remove_duplicate=False
+        ):
+            key = f"{name}.weight".lstrip(".")
+            if (
+                vars(layer).get(FROZEN)
+                and key in state
+                and not isinstance(state[key], nn.Parameter)
+            ):
+                state[key] = state[key].contiguous()
+        if hasattr(state, "_metadata"):
+            state._metadata.setdefault(prefix.removesuffix("."), {})["fused_format"] = (
+                FORMAT_VERSION
             )
-        self._drop_graphs()
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        return state
+
+    def _load_from_state_dict(
+        self, state_dict: dict, prefix: str, metadata: dict, *rest: Any
+    ) -> None:
+        old = state_dict.get(prefix + "format_version")
+        version = metadata.get("fused_format", FORMAT_VERSION) if old is None else int(old)
+        if version != (FORMAT_VERSION if old is None else 1):
+            raise RuntimeError(
+                f"this state_dict is in fused format {version}, and this release reads formats up "
+                f"to {FORMAT_VERSION}: upgrade cutlass_conv, or fuse the original model again"
+            )
+        if old is not None:
+            load_format_1(self, self._fusion.folds, state_dict, prefix)
+        self._fusion.forget()
+        for name, norm in _batch_norms(self, prefix):
+            for key, tensor in _tensors_of(norm):  # or loading would round them
+                given = state_dict.get(f"{name}.{key}".lstrip("."))
+                if given is not None and given.dtype is torch.float32 and tensor.itemsize < 4:
+                    for _, each in _tensors_of(norm):
+                        each.data = each.data.float()
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> FusedModule:
+        """`.half()` leaves the batch norms that are folded in fp32."""
+        norms = [norm for _, norm in _batch_norms(self)]
+        before = [(norm, key, t.data) for norm in norms for key, t in _tensors_of(norm)]
+        with torch.inference_mode(False):
+            super()._apply(fn, *args, **kwargs)
+            for norm, key, old in before:
+                if (new := getattr(norm, key)).itemsize < 4 <= old.itemsize and not old.is_meta:
+                    new.data = old.to(new.device, torch.float32)
+        if _STATE in vars(self):
+            self._fusion.forget()
+        return self
 
     def _replicate_for_data_parallel(self) -> FusedModule:
         """Replicas use no CUDA graph, since their weights are reallocated for each call."""
         replica = super()._replicate_for_data_parallel()
-        replica._graph_cache = None
+        replica._fusion = self._fusion.__deepcopy__({})
+        replica._fusion.graph_cache = None
         return replica
 
-    def _adopt_shortcuts(self) -> None:
-        """Rebind a replica's shortcuts, which still refer to the original's weights on its GPU."""
-        for module in self.model.modules():
-            if isinstance(old := vars(module).get("forward"), Shortcut):
-                vars(module)["forward"] = Shortcut(self, module, old.programs, old.settings)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if type(self) is FusedModule:  # only the first release made one of this very class
+            from cutlass_conv.nn.fusion.recorded import RecordedModule
 
-    def _drop_graphs(self) -> None:
-        self._graph_cache = self._graph_cache and CudaGraphCache()
-
-
-def _checked(model: nn.Module, inputs: tuple) -> nn.Module:
-    model = unwrapped(model, "fuse")
-    if not inputs:
-        raise TypeError(
-            "fuse() needs example inputs, as in fuse(model, torch.randn(1, 3, 224, 224))"
-        )
-    if any(isinstance(module, FusedModule) for module in model.modules()):
-        raise ValueError("the model, or a part of it, is fused already: fuse the original")
-    for name, module in model.named_modules():
-        if module.training and isinstance(module, (_BatchNorm, _DropoutNd)):
-            warnings.warn(
-                f"{layer_label(name)} is in training mode, but the fused module computes what the "
-                "model does in eval mode: call model.eval() first",
-                stacklevel=3,
-            )
-            break
-    return model
-
-
-def _install(fused: FusedModule, found: Partition, inputs: tuple) -> None:
-    modules = dict(fused.model.named_modules())
-    changing = {path_of(name) for name, why in found.kept.items() if why is Reason.STATE}
-    fusions, unfused = [], []
-    programs: dict[str, list[tuple[tuple, Program]]] = defaultdict(list)
-    for region in found.regions:
-        done, left = Freezer(region.graph, fused, changing).freeze()
-        fusions += done
-        unfused += left
-        programs[region.name].append((region.signature, Program(region.graph, region.structure)))
-
-    inlined = {name for region in found.regions for name in region.inlined}
-    for name, module in modules.items():
-        if name not in inlined and isinstance(module, (_BatchNorm, nn.Conv2d)):
-            why = Obstacle.PYTHON if name in found.kept else Obstacle.UNREACHED
-            what = "conv2d" if isinstance(module, nn.Conv2d) else "batch norm"
-            unfused.append(Leftover(name, what, why))
-    kept = found.kept | dict.fromkeys(found.hooked, Reason.HOOKS)
-    fused.report = FusionReport(tuple(fusions), tuple(unfused), kept)
-
-    if "" in programs and "" not in kept and _is_the_only_call(fused.model, inputs):
-        fused._whole = programs.pop("")[0]
-        set_pins(fused, pins_on(fused.model))  # the model itself is no longer called
-    for name, known in programs.items():
-        read = {
-            other for region in found.regions if region.name == name for other in region.inlined
-        }
-        settings = [(modules[other], _plain_attributes(modules[other])) for other in sorted(read)]
-        vars(modules[name])["forward"] = Shortcut(fused, modules[name], known, settings)
-    if fused._whole is not None:
-        fused.model = _pruned(modules, found.regions)
-
-
-def _is_the_only_call(model: nn.Module, inputs: tuple) -> bool:
-    """Whether `forward` takes only the example's tensors, so that one graph serves all calls."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    is_plain = all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters)
-    is_plain = is_plain and type(model).__call__ is nn.Module.__call__
-    return is_plain and len(parameters) == len(inputs) and all(map(torch.is_tensor, inputs))
-
-
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    kinds = (bool, int, float, str, type(None))
-    items = vars(module).items()
-    return {key: value for key, value in items if isinstance(value, kinds) and key[0] != "_"}
-
-
-def _pruned(modules: dict[str, nn.Module], regions: list[Region]) -> nn.Module:
-    """A module with only the tensors and submodules that the graphs use, under the same names."""
-    nodes = (node for region in regions for node in region.graph.find_nodes(op="get_attr"))
-    paths = {tuple(str(node.target).removesuffix(".forward").split(".")[1:]) for node in nodes}
-    root = nn.Module()
-    for *parents, key in sorted(paths):
-        if any(tuple(parents[:depth]) in paths for depth in range(1, len(parents) + 1)):
-            continue
-        holder, source = root, modules[".".join(parents)]
-        for part in parents:
-            holder = holder._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
-        if key in source._buffers:
-            is_saved = key not in source._non_persistent_buffers_set
-            holder.register_buffer(key, source._buffers[key], is_saved)
+            self.__class__ = RecordedModule
+            self.__setstate__(state)
         else:
-            setattr(holder, key, getattr(source, key))
-    return root
+            super().__setstate__(state)
+
+
+def is_captured(module: nn.Module) -> bool:
+    """Whether it is a fused module whose calls go through Dynamo."""
+    return _STATE in vars(module) and vars(module)[_STATE].scalars is not None
+
+
+def _batch_norms(module: FusedModule, prefix: str = "") -> list[tuple[str, nn.Module]]:
+    folds = module._fusion.folds if _STATE in vars(module) else ()
+    names = {source.rpartition(".")[0] for fold in folds for source in fold.sources}
+    modules = ((name, one) for name, one in module.named_modules() if name in names)
+    return [(prefix + name, one) for name, one in modules if isinstance(one, _BatchNorm)]
+
+
+def _tensors_of(norm: nn.Module) -> list[tuple[str, Tensor]]:
+    found = *norm.named_parameters(recurse=False), *norm.named_buffers(recurse=False)
+    return [(key, tensor) for key, tensor in found if tensor.is_floating_point()]
+
+
+def fused_class(original: Any, method: str) -> type:
+    """It has the original's name, by which libraries look a model up."""
+    if (original, method) in _classes:
+        return _classes[original, method]
+    theirs = getattr(original, method)
+
+    @functools.wraps(theirs)
+    def call(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
+        # A slice of a Sequential has its class but no state. Other compilers get the original code.
+        if torch.compiler.is_compiling() or is_exporting() or _STATE not in vars(self):
+            with torch.no_grad():
+                return theirs(self, *args, **kwargs)
+        state = self._fusion
+        with torch.no_grad():
+            if state.graph_cache is None:
+                return state(self, theirs, *args, **kwargs)
+            return state.graph_cache(functools.partial(state, self, theirs), args, kwargs)
+
+    def reduce(self: FusedModule, protocol: int) -> tuple:
+        return new_fused, (original, method), self.__getstate__()
+
+    members = {method: call, "__reduce_ex__": reduce, "__doc__": original.__doc__}
+    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    made = type(original)(original.__name__, (FusedModule, original), members)
+    return _classes.setdefault((original, method), made)
+
+
+def new_fused(original: type, method: str) -> object:
+    """An empty instance of the fused class. Pickles name this function."""
+    return object.__new__(fused_class(original, method))
+
+
+__getattr__ = old_names(__name__)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
-from torch import Tensor
 
 from cutlass_conv.compat import old_names
 from cutlass_conv.kernels.mma.routes import joined_groups
@@ -16,8 +17,8 @@ from cutlass_conv.problem import DType, round_up
 _WIDEST_GROUP = 128
 
 
-def choose_packing(weight: Tensor, groups: int) -> GroupPacking:
-    """It depends on the dtype, but not on the GPU or on the input's size."""
+def choose_packing(weight: Any, groups: int) -> GroupPacking:
+    """From the weight's shape and dtype. It depends neither on the GPU nor on the input."""
     k, c = weight.shape[0] // groups, weight.shape[1]
     if weight.dtype not in DTYPES or (groups > 1 and c == 1):  # depthwise kernels take any strides
         return GroupPacking(groups, 1, c, c)

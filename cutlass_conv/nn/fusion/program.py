@@ -1,46 +1,18 @@
-"""A rewritten graph as a function that can be pickled, and the helpers that it calls."""
+"""The graphs in a pickle of the first release, and the helpers that they call."""
 
 from __future__ import annotations
 
 import importlib
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, fx, nn
-from torch.fx.node import _get_qualified_name
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from cutlass_conv.nn.fusion.replay import signature_of
 from cutlass_conv.pickling import Field, Versioned
-
-_LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.memory_format)
-
-
-def is_literal(value: object) -> bool:
-    return type(value) in _LITERALS or type(value) is torch.device
-
-
-def is_nameable(function: Callable[..., Any]) -> bool:
-    """Whether generated code, which calls PyTorch's functions by name, can find this one."""
-    try:
-        root, *path = _get_qualified_name(function).split(".")
-        return root != "torch" or reduce(getattr, path, sys.modules[root]) is function
-    except (AttributeError, RuntimeError):
-        return False
-
-
-def signature_of(args: tuple, kwargs: dict) -> tuple[tuple | None, list[Tensor]]:
-    """The call's structure, ranks and literals (None if it holds other objects), and tensors."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if not all(isinstance(leaf, Tensor) or is_literal(leaf) for leaf in leaves):
-        return None, tensors
-    kinds = (leaf.dim() if isinstance(leaf, Tensor) else (type(leaf), str(leaf)) for leaf in leaves)
-    return (structure, *kinds), tensors
 
 
 def call_kept(module: Callable[..., Any], args: tuple, kwargs: dict) -> Tensor:
@@ -65,20 +37,16 @@ def unpack(parts: Sequence[Tensor], count: int) -> Sequence[Tensor]:
 class Program(Versioned):
     """A graph as source code. An unpickled `fx.GraphModule` is retraced, and loses side effects."""
 
+    source: str
+    _imports: dict[str, str]
+    _objects: dict[str, Any]
+    _structure: pytree.TreeSpec
     _pickled: ClassVar = {
         "source": Field("source"),
         "modules": Field("_imports"),
         "objects": Field("_objects"),
         "structure": Field("_structure"),
     }
-
-    def __init__(self, graph: fx.Graph, structure: pytree.TreeSpec) -> None:
-        code = graph.python_code("self")
-        used = {name: value for name, value in code.globals.items() if name in code.src}
-        self._imports = {name: v.__name__ for name, v in used.items() if isinstance(v, ModuleType)}
-        self._objects = {name: v for name, v in used.items() if name not in self._imports}
-        self.source, self._structure = code.src, structure
-        self._compile()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_forward"}

@@ -11,12 +11,32 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from cutlass_conv.compat import old_names
-from cutlass_conv.nn.fusion.program import signature_of
 from cutlass_conv.ops.context import state
 from cutlass_conv.ops.graph_capture import capture_graph
 from cutlass_conv.ops.operator import uses_tf32
 
+_LITERALS = (
+    bool,
+    int,
+    float,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.memory_format,
+    torch.device,
+)
 _MAX_GRAPHS = 8  # each holds the memory of a whole call; the one unused for longest goes first
+
+
+def signature_of(args: tuple, kwargs: dict) -> tuple[tuple | None, list[Tensor]]:
+    """The call's structure, ranks and literals (None if it holds other objects), and tensors."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not all(isinstance(leaf, Tensor) or type(leaf) in _LITERALS for leaf in leaves):
+        return None, tensors
+    kinds = (leaf.dim() if isinstance(leaf, Tensor) else (type(leaf), str(leaf)) for leaf in leaves)
+    return (structure, *kinds), tensors
 
 
 def stream_for(tensors: Sequence[Tensor]) -> torch.cuda.Stream | None:

@@ -1,4 +1,4 @@
-"""The functions that a rewritten graph calls. Pickled graphs rely on their signatures."""
+"""The functions that the graphs in a pickle of the first release call, by these signatures."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operator `cutlass_conv::convolution_step`: any convolution, with all that it can take over."""
+"""The operator `cutlass_conv::convolution_step`: any convolution, and all that it takes over."""
 
 from __future__ import annotations
 

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from cutlass_conv.errors import DeviceError
+from cutlass_conv.nn.preserving import clone_strided
 from cutlass_conv.ops.graph_capture import capture_graph
 from cutlass_conv.problem import ceil_div
-from cutlass_conv.tools.inspecting.preserving import clone_strided
 
 T = TypeVar("T")
 Call = Callable[..., Tensor]

@@ -23,13 +23,13 @@ from cutlass_conv.kernels.common.functor import EpilogueSpec
 from cutlass_conv.kernels.registry import RANKS, substitutes
 from cutlass_conv.nn.conversion import convert
 from cutlass_conv.nn.fusion import fuse
+from cutlass_conv.nn.model_call import Keywords
 from cutlass_conv.ops.call_records import call_of
 from cutlass_conv.problem import DType, Pass
 from cutlass_conv.tools import zoo
 from cutlass_conv.tools.building import generation
 from cutlass_conv.tools.check.exactness import TORCH_TYPES, fp32_as
 from cutlass_conv.tools.inspecting.explanation import explain
-from cutlass_conv.tools.inspecting.model_call import Keywords
 
 # Latency, a typical batch, and throughput. Between them they call for most of the best tiles.
 DEFAULT_BATCHES = (1, 16, 128)

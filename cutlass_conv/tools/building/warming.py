@@ -14,6 +14,8 @@ from cutlass_conv.devices.base import Device
 from cutlass_conv.dispatch.binding import load_kernels
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.nn.conversion import layer_label
+from cutlass_conv.nn.model_call import Keywords, ModelCall
+from cutlass_conv.nn.preserving import preserving_state
 from cutlass_conv.ops.operator import Call, Operator
 from cutlass_conv.tools.inspecting.interception import (
     NOT_A_LAYER,
@@ -22,9 +24,8 @@ from cutlass_conv.tools.inspecting.interception import (
     check_runnable,
     device_of,
     nothing_ran,
+    zeros_for,
 )
-from cutlass_conv.tools.inspecting.model_call import Keywords, ModelCall
-from cutlass_conv.tools.inspecting.preserving import preserving_state
 
 # The loss is unknown, and it sets the strides of the first gradient. These cover the usual ones.
 _SEEDS = (
@@ -79,4 +80,4 @@ class _Collector(Interceptor):
         device = device_of(call.input, call.target)
         if not isinstance(plan := operator.plan(device.info, *call), str):
             self.needed[device] += plan.kernels
-        return [output.zero_() for output in operator.outputs(call.input.device, call)]
+        return zeros_for(operator, call)

@@ -13,12 +13,16 @@ from rich.text import Text
 from torch import Tensor, nn
 
 from cutlass_conv.nn.conversion import conversion_report, layer_label
+from cutlass_conv.nn.model_call import Keywords, ModelCall
+from cutlass_conv.nn.preserving import preserving_state
 from cutlass_conv.nn.user_ops import op_name
 from cutlass_conv.ops.context import NO_DEVICE, binding_for, trace
 from cutlass_conv.ops.epilogues.operators import EPILOGUE, EPILOGUE_OUT
 from cutlass_conv.ops.operator import CUDNN_WON, Call, Operator
+from cutlass_conv.ops.steps import Step
 from cutlass_conv.ops.subclasses import Function
-from cutlass_conv.planning.request import Task
+from cutlass_conv.planning.request import AnyTask, Task
+from cutlass_conv.planning.views import View
 from cutlass_conv.quant.inference.convolution import Int8Fp8Convolution
 from cutlass_conv.quant.judging import Yardstick, yardstick
 from cutlass_conv.quant.operators import RoundedOperator
@@ -30,8 +34,6 @@ from cutlass_conv.tools.inspecting.interception import (
     check_runnable,
     nothing_ran,
 )
-from cutlass_conv.tools.inspecting.model_call import Keywords, ModelCall
-from cutlass_conv.tools.inspecting.preserving import preserving_state
 from cutlass_conv.tools.tables import Report, table
 
 
@@ -172,7 +174,7 @@ class _Judge(Interceptor):
             return EPILOGUE_OUT.copy_out(call, results)
         with trace() as ran:
             result = operator.op(*call)
-        ours = (result,) if isinstance(result, Tensor) else result
+        ours = (result,) if isinstance(result, Tensor) else result or ()
         if (binding := binding_for(call.input, call.target)) is None:
             self.on_fallback(site, NO_DEVICE, call, result)
             return ours
@@ -190,16 +192,16 @@ class _Judge(Interceptor):
             self.checks.setdefault(site.layer, []).append(check)
             return ours
 
-        rule = _yardstick(operator, call)
+        rule, results = _yardstick(operator, call), operator.written(call, ours)
         stages = zip(operator.request(info.arch, call).tasks, plan.stages, strict=True)
-        judged = [(task, stage, view) for task, stage in stages for view in task.outputs]
-        for task, stage, view in judged:
+        judged = [(task, stage, view) for task, stage in stages for view in _written_by(task)]
+        for place, (task, stage, view) in enumerate(judged):
             if stage.kernel is None:
                 continue
-            i = view.slot - operator.tensors
+            i = place if isinstance(operator, Step) else view.slot - operator.tensors
             error, torch_error = (
                 relative_error(found, rule.exact[i], rule.squares[i])
-                for found in (rule.excused(ours[i], i), rule.defined[i])
+                for found in (rule.excused(results[i], i), rule.defined[i])
             )
             if isinstance(task, Task):
                 dtype, terms = task.problem.dtype, task.problem.macs
@@ -208,10 +210,17 @@ class _Judge(Interceptor):
             limit = (
                 0.0 if rule.is_exact else tolerance(torch_error, dtype, terms / task.output.count)
             )
-            check = Check(site, view.name, stage.kernel.name, error, torch_error, limit)
+            check = Check(
+                site,
+                "output" if view.name == "out" else view.name,
+                stage.kernel.name,
+                error,
+                torch_error,
+                limit,
+            )
             self.checks.setdefault(site.layer, []).append(check)
             if not check.ok:
-                ours[i].copy_(rule.defined[i])  # so that the layers after it get sound operands
+                results[i].copy_(rule.defined[i])  # so that the layers after it get sound operands
         return ours
 
 
@@ -220,14 +229,27 @@ def _yardstick(operator: Operator, call: Call) -> Yardstick:
         return yardstick(operator, call)
 
     def by_torch(change: Callable[[Tensor], Tensor]) -> Sequence[Any]:
-        return operator.fall_back(operator.map_tensors(call, change))
+        changed = operator.map_tensors(call, change)
+        return (
+            operator.by_torch(changed)
+            if isinstance(operator, Step)
+            else operator.fall_back(changed)
+        )
 
-    exact = by_torch(_as_double)
-    if operator is EPILOGUE:  # a user's function has no terms, so each channel's size stands in
-        sizes = (t.nan_to_num(0, 0, 0).square() for t in exact if t is not None)
-        squares = [t.mean((0, 2, 3), keepdim=True) for t in sizes]
-        return Yardstick(operator.fall_back(call), exact, squares)
-    return Yardstick(operator.fall_back(call), exact, by_torch(lambda t: _as_double(t).square()))
+    exact, theirs = by_torch(_as_double), by_torch(lambda tensor: tensor)
+    if isinstance(operator, Step):
+        theirs = [t.to(out.dtype) for t, out in zip(theirs, operator.written(call), strict=True)]
+    elif operator is not EPILOGUE:
+        return Yardstick(theirs, exact, by_torch(lambda t: _as_double(t).square()))
+    # An expression has no terms, so each channel's size stands in.
+    sizes = (t.nan_to_num(0, 0, 0).square() for t in exact if t is not None)
+    squares = [t.mean((0, *range(2, t.dim())), keepdim=True) for t in sizes]
+    return Yardstick(theirs, exact, squares)
+
+
+def _written_by(task: AnyTask) -> Sequence[View]:
+    moments = task.moments if isinstance(task, Task) else None
+    return (*task.outputs, moments.output) if moments else task.outputs
 
 
 def _as_double(tensor: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from cutlass_conv.nn.preserving import clone_strided
 from cutlass_conv.ops.operator import DTYPES, uses_tf32
 from cutlass_conv.ops.subclasses import Function
 from cutlass_conv.problem import DType
 from cutlass_conv.tools.check.exactness import RESULTS
 from cutlass_conv.tools.comparing.accuracy import relative_error, tolerance
-from cutlass_conv.tools.inspecting.preserving import clone_strided
 
 _OPERANDS = ("input", "weight", "bias")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from rich import filesize
 from rich.console import RenderableType
 from rich.text import Text
 from torch import Tensor, nn
@@ -16,21 +17,23 @@ from torch.utils._python_dispatch import _disable_current_modes
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import get_arch
 from cutlass_conv.nn.conversion import ConversionReport, conversion_report, convert
+from cutlass_conv.nn.model_call import Keywords, ModelCall, tensors_in
 from cutlass_conv.nn.user_ops import op_name
 from cutlass_conv.ops.call_records import record_of
 from cutlass_conv.ops.context import binding_for
 from cutlass_conv.ops.operator import CUDNN_WON, Call, Operator
 from cutlass_conv.ops.subclasses import Function
-from cutlass_conv.planning.cost import floor_seconds
+from cutlass_conv.ops.traffic import bytes_moved, stored_bytes
+from cutlass_conv.planning.cost import floor_seconds, touched_bytes
 from cutlass_conv.planning.plan import Copy, Stage, Step
-from cutlass_conv.planning.request import Task
+from cutlass_conv.planning.request import AnyTask, Task
 from cutlass_conv.quant.operators import ROUNDED_FORWARD
 from cutlass_conv.tools.inspecting.fake_run import FakeRun
-from cutlass_conv.tools.inspecting.interception import Interceptor, Site
-from cutlass_conv.tools.inspecting.model_call import Keywords, ModelCall
+from cutlass_conv.tools.inspecting.interception import TORCH_CONVOLUTIONS, Interceptor, Site
 from cutlass_conv.tools.tables import Report, table
 
 _NO_STAGE = Stage("", None, (), ())
+_BY_KERNEL = {"copy": "copy", "measure": "moments", "merge": "moments", "pointwise": "pointwise"}
 _ROOM_FOR_A_LAYER_COLUMN = 120
 
 
@@ -39,7 +42,7 @@ class PassPlan:
     """One pass of one call. A transposed layer goes forward by dgrad, and back by fprop."""
 
     site: Site
-    name: str  # "fprop", "dgrad", "wgrad", "bias" or "copy"
+    name: str  # "fprop", "dgrad", "wgrad", "bias", "copy", "pointwise" or "moments"
     flops: int
     kernel: str | None = None  # the one that does the arithmetic
     steps: tuple[Step, ...] = ()  # every launch, copies and sums included
@@ -50,6 +53,18 @@ class PassPlan:
     chunk: int | None = None  # the channels in each partial sum, if a precision asks for chunks
     call: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # for bundles
     floor_seconds: float = 0.0  # the roofline of its arithmetic and its tensors
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one launch of ours, or one operator of PyTorch's, reads and writes: each tensor once."""
+
+    layer: str
+    what: str  # a pass's name, "copy" or "moments", or PyTorch's operator
+    bytes: int
+    is_ours: bool
+    is_convolution: bool = False
+    weight_bytes: int = 0  # those of `bytes` that are a filter, or another parameter
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,7 @@ class Explanation(Report):
     passes: tuple[PassPlan, ...]  # in the order in which they would run
     conversion: ConversionReport
     as_if_converted: bool
+    traffic: tuple[Traffic, ...] = ()  # of the whole model, in order
 
     @property
     def layers(self) -> tuple[LayerPlan, ...]:
@@ -95,6 +111,18 @@ class Explanation(Report):
         return sum(one.flops for one in self.passes if not one.fallback) / max(self.flops, 1)
 
     @property
+    def bytes(self) -> int:
+        """What the whole model moves, PyTorch's steps included."""
+        return sum(one.bytes for one in self.traffic)
+
+    @property
+    def share_between(self) -> float:
+        """The share of the activations' bytes that move outside convolution launches."""
+        moved = [(one.bytes - one.weight_bytes, one.is_convolution) for one in self.traffic]
+        outside = sum(size for size, is_convolution in moved if not is_convolution)
+        return outside / max(1, sum(size for size, _ in moved))
+
+    @property
     def seconds(self) -> float:
         """The modelled time of all our launches."""
         return sum(one.seconds for one in self.passes)
@@ -111,7 +139,8 @@ class Explanation(Report):
             f"Copies: {len(self.copies)} ({copied / 1e6:.1f} MB). Fallbacks: {len(self.fallbacks)}."
             f"\n{self.flops / 1e9:.3f} GFLOP in convolutions, {_percent(self.our_share)} of it on "
             f"our kernels.\nOur launches take {self.seconds * 1e6:.0f} µs. Times are modelled, "
-            "not measured."
+            f"not measured.\nThe whole model moves {filesize.decimal(self.bytes)} (counted), and "
+            f"{self.share_between:.0%} of its activations' bytes outside convolutions."
         )
         if self.conversion.converted or self.conversion.skipped:
             yield Text(str(self.conversion))
@@ -170,7 +199,9 @@ def explain(
     with fake_run.stand_ins() as stand_ins:
         planner = _Planner(convert(model) if as_if_converted else model, info, fake_run)
         planner.run(stand_ins, [torch.empty_like])
-    return Explanation(info, tuple(planner.passes), planner.conversion, as_if_converted)
+    return Explanation(
+        info, tuple(planner.passes), planner.conversion, as_if_converted, tuple(planner.traffic)
+    )
 
 
 def _device_info(arch: str | None, tensors: Sequence[Tensor]) -> DeviceInfo:
@@ -183,14 +214,45 @@ def _device_info(arch: str | None, tensors: Sequence[Tensor]) -> DeviceInfo:
     return binding.device.info if binding else DeviceInfo.typical(get_arch("sm_90"))
 
 
+def _traffic_of(layer: str, task: AnyTask, stage: Stage) -> Iterator[Traffic]:
+    filters = 0
+    if isinstance(task, Task):
+        filters = sum(
+            w.count * w.dtype.size
+            for w in (task.w, *filter(None, [task.shortcut and task.shortcut.w]))
+        )
+        if stage is _NO_STAGE:
+            yield Traffic(layer, task.name, touched_bytes(task), False, True, filters)
+    multiplying = sum(bool(step.work.macs) for step in stage.steps)
+    for step in stage.steps:
+        if step.work.macs:
+            yield Traffic(layer, task.name, step.work.bytes, True, True, filters // multiplying)
+        else:
+            what = _BY_KERNEL.get(step.kernel.name.partition("_")[0], task.name)
+            yield Traffic(layer, what, step.work.bytes, True)
+
+
 class _Planner(Interceptor):
     def __init__(self, model: nn.Module, info: DeviceInfo, fake_run: FakeRun) -> None:
         super().__init__(model)
         self.info, self.fake_run = info, fake_run
         self.passes: list[PassPlan] = []
+        self.traffic: list[Traffic] = []
+        self._weights = {
+            one.untyped_storage() for one in model.parameters() if one.layout is torch.strided
+        }
 
     def on_other(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        return self.fake_run.run(func, args, kwargs)
+        result = self.fake_run.run(func, args, kwargs)
+        if moved := bytes_moved(func, (args, kwargs), result):
+            name = func.overloadpacket.__name__.strip("_")
+            read = (t for t in tensors_in((args, kwargs)) if t.layout is torch.strided)
+            weights = sum(stored_bytes(t) for t in read if t.untyped_storage() in self._weights)
+            is_convolution = func in TORCH_CONVOLUTIONS
+            self.traffic.append(
+                Traffic(self.layer, name, moved, False, is_convolution, min(weights, moved))
+            )
+        return result
 
     def on_user_op(self, site: Site, op: Function, function: Function, args: tuple) -> Tensor:
         """An op may need real memory, so PyTorch's function gives the result's shape."""
@@ -211,12 +273,13 @@ class _Planner(Interceptor):
         padded, record = tuple(self.notes.copies), record_of(operator, call)
         chunk = ROUNDED_FORWARD.chunk_in_use(call) if operator is ROUNDED_FORWARD else None
         for task, stage in zip(tasks, stages, strict=True):
-            flops = task.problem.flops if isinstance(task, Task) else 0
+            flops = task.flops if isinstance(task, Task) else 0
             kernel = stage.kernel.name if stage.kernel else None
             seconds = sum(step.work.seconds(self.info) for step in stage.steps)
             copies, padded = padded + stage.copies, ()
             work = flops, kernel, stage.steps, copies, seconds
             floor = floor_seconds(task, self.info) if isinstance(task, Task) else 0.0
+            self.traffic += _traffic_of(site.layer, task, stage)
             self.passes.append(
                 PassPlan(site, task.name, *work, fallback, stage.is_tuned, chunk, record, floor)
             )

@@ -13,11 +13,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
+from cutlass_conv.nn.model_call import ModelCall, has_group_offloading, tensors_in
+from cutlass_conv.nn.preserving import preserving_state, skew_of, span_of
 from cutlass_conv.ops.context import binding_for, dry_run
 from cutlass_conv.ops.geometry import is_channels_last, memory_format
 from cutlass_conv.tools.inspecting.constants import Constants, needs_values
-from cutlass_conv.tools.inspecting.model_call import ModelCall, has_group_offloading, tensors_in
-from cutlass_conv.tools.inspecting.preserving import preserving_state, skew_of, span_of
 
 _ATEN = torch.ops.aten
 # PyTorch's meta kernels for batch norm and activations are written in Python. They take longer than

@@ -16,15 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cutlass_conv.devices.base import Device
 from cutlass_conv.errors import UnsupportedError
 from cutlass_conv.nn.conversion import conversion_report, layer_label
+from cutlass_conv.nn.fusion.model import is_captured
+from cutlass_conv.nn.fusion.running import running_layer
+from cutlass_conv.nn.model_call import ModelCall, has_group_offloading, tensors_in
+from cutlass_conv.nn.preserving import preserving_gradients
 from cutlass_conv.ops.context import NO_DEVICE, binding_for, observe_ops, trace
 from cutlass_conv.ops.convolution import FORWARD
 from cutlass_conv.ops.operator import CUDNN_WON, OPERATORS, Call, Operator, as_result
 from cutlass_conv.ops.subclasses import Function
-from cutlass_conv.tools.inspecting.model_call import ModelCall, has_group_offloading, tensors_in
-from cutlass_conv.tools.inspecting.preserving import preserving_gradients
 
 _ATEN = torch.ops.aten
-_TORCH_CONVOLUTIONS = {
+TORCH_CONVOLUTIONS = {
     _ATEN.convolution.default,
     _ATEN._convolution.default,
     _ATEN.convolution_backward.default,
@@ -72,6 +74,14 @@ def nothing_ran(model: nn.Module, tool: str, reasons: Iterable[str]) -> Exceptio
     return UnsupportedError(f"{tool} saw no layer run on our kernels: {why}")
 
 
+def zeros_for(operator: Operator, call: Call) -> Sequence[Tensor]:
+    """The call's results, if all that it writes were zeros."""
+    outputs = operator.outputs(call.input.device, call)
+    for tensor in operator.written(call, outputs):
+        tensor.zero_()
+    return outputs
+
+
 class Interceptor(TorchDispatchMode):
     """Calls a subclass's `on_*` methods for our operators, fallbacks, user ops and all else."""
 
@@ -86,6 +96,11 @@ class Interceptor(TorchDispatchMode):
         self._sites: dict[Any, Site] = {}
         self._users: dict[int, tuple[str, Tensor]] = {}  # of each weight, which is kept for its id
         self._reasons: dict[str, str] = dict(self.conversion.skipped)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """So Dynamo still captures a fused module, and this mode sees its graphs run."""
+        return True
 
     def on_operator(self, site: Site, operator: Operator, call: Call) -> Sequence[Tensor]:
         raise NotImplementedError
@@ -105,9 +120,12 @@ class Interceptor(TorchDispatchMode):
 
         Returns whether there was anything to go backward from.
         """
+        # Dynamo would capture hooks inside a fused module, whose steps say their layers anyway.
+        captured = (one for one in self.model.modules() if is_captured(one))
+        inside = {part for one in captured for part in one.modules() if part is not one}
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
+                if not isinstance(module, torch.jit.ScriptModule) and module not in inside:
                     self._follow(name, module, stack)
             # This collects the copies and fallbacks that are noted before an operator is reached.
             self.notes = stack.enter_context(trace())
@@ -140,7 +158,7 @@ class Interceptor(TorchDispatchMode):
             call = OPERATORS[func].named(*args)
             site = self._site(call.weight if func is FORWARD else None)
             result = as_result(self.on_operator(site, OPERATORS[func], call))
-        elif func in _TORCH_CONVOLUTIONS:
+        elif func in TORCH_CONVOLUTIONS:
             is_backward = func is _ATEN.convolution_backward.default
             _, weight, *_ = (None, None) if is_backward else args
             site, result = self._site(weight), self.on_other(func, args, kwargs or {})
@@ -157,6 +175,11 @@ class Interceptor(TorchDispatchMode):
         self.notes.fallbacks.clear()
         return result
 
+    @property
+    def layer(self) -> str:
+        """The module whose code is running."""
+        return ".".join(filter(None, (self._thread.running[-1], running_layer())))
+
     def _note_node(self) -> None:
         """Map the last result's `grad_fn` to its site. It is set only after dispatch returns."""
         if (latest := self._thread.latest) is not None and latest[0].grad_fn is not None:
@@ -167,7 +190,7 @@ class Interceptor(TorchDispatchMode):
         node, running = torch._C._current_autograd_node(), self._thread.running
         # Checkpointing reruns forward convolutions during backward, and each counts as a new call.
         # One made outside any module is attributed to the layer that last used its weight.
-        layer, is_backward = running[-1], node is not None and len(running) == 1
+        layer, is_backward = self.layer, node is not None and len(running) == 1
         if is_backward and id(weight) in self._users:
             layer, is_backward = self._users[id(weight)][0], False
         elif is_backward and (site := self._sites.get(node)):

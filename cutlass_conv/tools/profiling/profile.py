@@ -16,6 +16,7 @@ from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.devices.simulator.device import SimulatedKernel, Simulator
 from cutlass_conv.dispatch.binding import launch_of, load_kernels
 from cutlass_conv.generator.progress import build_pool
+from cutlass_conv.nn.model_call import Keywords
 from cutlass_conv.ops.call_records import call_of
 from cutlass_conv.planning import cost
 from cutlass_conv.planning.plan import Step
@@ -23,7 +24,6 @@ from cutlass_conv.planning.views import ALIGNMENT
 from cutlass_conv.problem import DType
 from cutlass_conv.tools.inspecting.explanation import Explanation, PassPlan, explain
 from cutlass_conv.tools.inspecting.interception import Site
-from cutlass_conv.tools.inspecting.model_call import Keywords
 from cutlass_conv.tools.profiling import sampling, sass
 from cutlass_conv.tools.profiling.sampling import Counts
 from cutlass_conv.tools.tables import Report, table

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from cutlass_conv.nn.model_call import ModelCall, parts_of, tensors_in
+from cutlass_conv.nn.snapshots import containers, replace_tensors, snapshot
 from cutlass_conv.nn.user_ops import op_of
 from cutlass_conv.planning.views import ALIGNMENT
-from cutlass_conv.tools.inspecting.model_call import ModelCall, parts_of, tensors_in
-from cutlass_conv.tools.inspecting.snapshots import containers, replace_tensors, snapshot
 
 # Deep enough for a cache that holds a list of layers, and not for a trainer's data sets.
 _NESTED_OBJECTS = 2
@@ -79,16 +79,9 @@ def preserving_state(
     ops = (op for op in map(op_of, modules) if isinstance(op, nn.Module))
     modules += [module for op in dict.fromkeys(ops) for module in op.modules()]
     attributes = tuple(map(vars, modules))
-    gpus = sorted({tensor.get_device() for tensor in call.tensors if tensor.is_cuda})
     wants_gradients = all_gradients or torch.is_grad_enabled()
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy.random")) is not None:
-            stack.callback(numpy.set_state, numpy.get_state(legacy=False))
-        for generator in tree_leaves(inputs):
-            if isinstance(generator, torch.Generator):
-                stack.callback(generator.set_state, generator.get_state())
+        stack.enter_context(preserving_generators(call))
         # Compiled code and inference mode both hide single operators from a dispatch mode.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.inference_mode(False))
@@ -105,6 +98,35 @@ def preserving_state(
         for container in list(containers((args, kwargs), _NESTED_OBJECTS)):
             replace_tensors(container, replace)  # in objects such as a key-value cache
         yield dataclasses.replace(call, args=args, kwargs=kwargs)
+
+
+@contextmanager
+def preserving_generators(call: ModelCall) -> Iterator[None]:
+    """Put back the state of the global random number generators, and of any among the inputs."""
+    gpus = sorted({tensor.get_device() for tensor in call.tensors if tensor.is_cuda})
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.callback(random.setstate, random.getstate())
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            stack.callback(numpy.set_state, numpy.get_state(legacy=False))
+        for generator in tree_leaves((call.args, call.kwargs)):
+            if isinstance(generator, torch.Generator):
+                stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
+def copied_inputs(
+    call: ModelCall, change: Callable[[Tensor], Tensor] = clone_strided
+) -> tuple[tuple, dict[str, Any]]:
+    """The call's inputs in containers of their own, with `change` of each distinct tensor."""
+    made: dict[int, Tensor] = {}
+
+    def once(tensor: Tensor) -> Tensor:
+        return (
+            made[id(tensor)] if id(tensor) in made else made.setdefault(id(tensor), change(tensor))
+        )
+
+    return _mapped(once, (call.args, call.kwargs))
 
 
 def _restore_class(module: nn.Module, kind: type) -> None:

@@ -1,0 +1,122 @@
+"""From the graph that Dynamo captures to a functional ATen graph, by AOTAutograd."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+
+from cutlass_conv.nn.fusion.engine.graph import hint
+from cutlass_conv.nn.fusion.engine.markers import INTERPOLATE
+from cutlass_conv.ops.interception import KERNELS
+
+ENTRY = "fused_call"  # the start of the name of each function that `fuse` hands to Dynamo
+# Gets an ATen graph and its fake inputs, and returns what to call with the real ones.
+Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+
+
+def is_for_the_engine(module: fx.GraphModule) -> bool:
+    """Whether it convolves, and autograd will not go back through it."""
+    nodes = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
+    values = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
+    needs_gradients = any(isinstance(one, Tensor) and one.grad_fn is not None for one in values)
+    return not needs_gradients and any("conv" in str(node.target) for node in nodes)
+
+
+def with_our_convolutions(module: fx.GraphModule) -> fx.GraphModule:
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            node.target = KERNELS.get(node.target, node.target)
+    module.recompile()
+    return module
+
+
+def through_aten(
+    module: fx.GraphModule, inputs: list[Any], compiler: Compiler
+) -> Callable[..., Any]:
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and node.target in (F.interpolate, F.instance_norm):
+            given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+            given.apply_defaults()
+            respell = _interpolate if node.target is F.interpolate else _instance_norm
+            with module.graph.inserting_before(node):
+                if (new := respell(module.graph, _example(node), **given.arguments)) is not None:
+                    new.meta = node.meta
+                    node.replace_all_uses_with(new)
+                    module.graph.erase_node(node)
+    module.recompile()
+    backend = aot_autograd(fw_compiler=lambda *given: make_boxed_func(compiler(*given)))
+    return backend(module, inputs)
+
+
+def _example(value: Any) -> Any:
+    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
+
+
+def _interpolate(
+    graph: fx.Graph, result: Tensor, input: fx.Node, size: Any, scale_factor: Any, **rest: Any
+) -> fx.Node | None:
+    """As one operator, which AOTAutograd leaves whole."""
+    size, factors = (
+        one if one is None or isinstance(one, (tuple, list)) else [one] * (result.dim() - 2)
+        for one in (size, scale_factor)
+    )
+    are_sizes = all(isinstance(_example(one), (int, torch.SymInt)) for one in size or ())
+    are_numbers = all(isinstance(one, (int, float)) for one in factors or ())
+    if not (are_sizes and are_numbers and type(_example(input)).__name__ == "FakeTensor"):
+        return None
+    if size and rest["mode"].startswith("nearest"):
+        for before, after in zip(_example(input).shape[2:], result.shape[2:], strict=True):
+            if hint(before) and hint(after) % hint(before) == 0:
+                bool(after == before * (hint(after) // hint(before)))  # which Dynamo then guards on
+    cast = graph.call_method("to", (input, result.dtype))  # as autocast would
+    return graph.call_function(
+        INTERPOLATE, (cast, size, factors and list(map(float, factors)), *rest.values())
+    )
+
+
+def _instance_norm(
+    graph: fx.Graph, result: Tensor, input: fx.Node, weight: Any, bias: Any, eps: Any, **rest: Any
+) -> fx.Node | None:
+    """As a group norm. AOTAutograd would make it a batch norm of another shape."""
+    is_plain = rest["use_input_stats"] is True and rest["running_mean"] is None
+    is_alike = all(one is None or _example(one).dtype is result.dtype for one in (weight, bias))
+    if not (
+        is_plain
+        and type(result.shape[1]) is int
+        and (is_alike or torch._C._is_any_autocast_enabled())
+    ):
+        return None
+    normalized = graph.call_function(F.group_norm, (input, result.shape[1], weight, bias, eps))
+    return graph.call_method("contiguous", (graph.call_method("to", (normalized, result.dtype)),))
+
+
+def layer_of(stack: Any, module: str) -> str:
+    """From a node's `nn_module_stack`: its innermost module, if `module`'s code was captured."""
+    path = next(reversed(stack.values()))[0] if stack else ""
+    words = re.findall(r"\w+", path)[2:]  # after L['self']
+    return ".".join(
+        one for one in (module, *words) if one not in ("", "_modules", "__dict__", "getattr")
+    )
+
+
+def module_frames() -> Iterator[tuple[nn.Module, FrameType]]:
+    """The modules whose Python code this thread is in, from the innermost out to a fused call."""
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_code.co_name.startswith(ENTRY):
+        if (
+            "self" in frame.f_code.co_varnames + frame.f_code.co_cellvars
+            and isinstance(module := frame.f_locals.get("self"), nn.Module)
+            and not isinstance(module, fx.GraphModule)
+        ):
+            yield module, frame
+        frame = frame.f_back

@@ -1,0 +1,151 @@
+"""Convolutions in one spelling, and the padding and upsampling before them that they take over."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from cutlass_conv.nn.fusion.engine import markers
+from cutlass_conv.nn.fusion.engine.graph import (
+    Graph,
+    arguments,
+    aten,
+    is_call,
+    is_image,
+    number,
+    spec,
+)
+from cutlass_conv.nn.fusion.engine.markers import Convolution
+from cutlass_conv.ops.context import pins_of
+from cutlass_conv.ops.convolution import FORWARD
+
+_MOST_GROWTH = 4  # of a filter that takes over an upsampling
+
+
+def unify(graph: Graph) -> None:
+    for node in graph.nodes(aten.convolution.default, FORWARD):
+        input, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args[:9]
+        if not all(map(is_image, (node, input, weight))):
+            continue
+        axes = spec(node).rank - 2
+        if node.target is not FORWARD and not transposed:
+            extra = [0]
+        stride, padding, dilation, extra = (
+            tuple(one) * (axes // len(one)) for one in (stride, padding, dilation, extra)
+        )
+        fixed = *spec(weight).shape, *stride, *dilation, groups
+        if all(type(n) is int and n > 0 for n in fixed) and graph.knows(
+            math.prod(spec(node).shape)
+        ):
+            pins = ",".join(sorted(pins_of(node.args[9]))) if node.target is FORWARD else ""
+            geometry = stride, padding, dilation, transposed, extra, groups
+            graph.replace(
+                node, markers.convolution, *Convolution(input, weight, bias, *geometry, pins)
+            )
+
+
+def found_in(graph: Graph) -> bool:
+    return any(True for _ in graph.nodes(markers.convolution))
+
+
+def take_over_inputs(graph: Graph) -> None:
+    for node in graph.nodes(markers.convolution):
+        node.meta |= {"took": (), "traced": Convolution(*node.args)}
+        while _take_padding(graph, node):
+            node.meta["took"] = ("padding",)
+        if len(node.args[0].users) == 1:
+            _take_upsampling(graph, node)
+    graph.prune()
+
+
+def _take_padding(graph: Graph, node: Any) -> bool:
+    call = Convolution(*node.args)
+    if call.transposed or not is_call(call.input, aten.constant_pad_nd):
+        return False
+    given, axes = arguments(call.input), len(call.stride)
+    sides = [*map(number, given["pad"]), *[0] * 2 * axes]
+    is_border = all(statically_known_true(side >= 0) and graph.knows(side) for side in sides)
+    is_border = is_border and all(statically_known_true(side == 0) for side in sides[2 * axes :])
+    source = given["self"]
+    has_pixels = spec(source) and all(statically_known_true(n > 0) for n in spec(source).shape[2:])
+    if given["value"] != 0 or not (is_border and has_pixels):
+        return False
+    before, after = sides[2 * axes - 2 :: -2], sides[2 * axes - 1 :: -2]
+    padding = [number(old) + new for old, new in zip(call.padding, before, strict=True)]
+    extra = [number(e) + b - a for e, a, b in zip(call.output_padding, before, after, strict=True)]
+    pad = call.input
+    node.args = tuple(
+        call._replace(
+            input=source, padding=graph.size(node, padding), output_padding=graph.size(node, extra)
+        )
+    )
+    if not pad.users:
+        graph.fx.erase_node(pad)
+    return True
+
+
+def _take_upsampling(graph: Graph, node: Any) -> None:
+    """Of the whole input, or of the first or last part of a `cat` along the channels."""
+    call = Convolution(*node.args)
+    if (direct := _transposed(graph, node, call)) is not None:
+        node.args = tuple(direct)
+        node.meta["took"] += ("upsampling",)
+        return
+    if not is_call(call.input, aten.cat) or call.input.args[1] != 1 or call.groups > 1:
+        return
+    parts, channels = call.input.args[0], spec(call.input).shape[1]
+    if call.transposed or len(parts) != 2 or any(spec(one)[1:] != spec(node)[1:] for one in parts):
+        return
+    edges = 0, spec(parts[0]).shape[1], channels
+    for i in range(2):
+        width = edges[i + 1] - edges[i]
+        # The partial sums are written and read, which must cost less than the upsampled tensor.
+        if _factors(call._replace(input=parts[i])) is None or width < spec(node).shape[1]:
+            continue
+        own, other = (
+            _some_channels(graph, node, call.weight, *edges[j : j + 2]) for j in (i, 1 - i)
+        )
+        first = _transposed(graph, node, call._replace(input=parts[i], weight=own, bias=None))
+        assert first is not None
+        partial = graph.add(node, markers.convolution, *first, gives=spec(node))
+        partial.meta["is_partial"] = True
+        node.args = tuple(call._replace(input=parts[1 - i], weight=other, partial=partial))
+        node.meta["took"] += ("upsampling", "cat")
+        return
+
+
+def _some_channels(graph: Graph, at: Any, weight: Any, start: int, end: int) -> Any:
+    k, _, *taps = spec(weight).shape
+    gives = spec(weight)._replace(shape=(k, end - start, *taps))
+    return graph.add(at, aten.slice.Tensor, weight, 1, start, end, gives=gives)
+
+
+def _factors(call: Convolution) -> Any:
+    """Those of the input's upsampling, if a transposed convolution can stand for the two."""
+    if not is_call(call.input, markers.upsample) or len(call.input.users) != 1:
+        return None
+    factors, taps = call.input.args[1], spec(call.weight).shape[2:]
+    if call.transposed or {*call.stride, *call.dilation, call.groups} != {1}:
+        return None
+    for f, k, pad, extra in zip(factors, taps, call.padding, call.output_padding, strict=True):
+        if type(pad) is not int or type(extra) is not int or pad >= k or not 0 <= extra < f:
+            return None
+    grown = math.prod(k + f - 1 for k, f in zip(taps, factors, strict=True))
+    return factors if grown <= _MOST_GROWTH * math.prod(taps) else None
+
+
+def _transposed(graph: Graph, node: Any, call: Convolution) -> Convolution | None:
+    if (factors := _factors(call)) is None:
+        return None
+    k, c, *taps = spec(call.weight).shape
+    grown = (n + f - 1 for n, f in zip(taps, factors, strict=True))
+    gives = spec(call.weight)._replace(shape=(c, k, *grown))
+    return call._replace(
+        input=call.input.args[0],
+        weight=graph.add(node, markers.over_upsampling, call.weight, factors, gives=gives),
+        stride=factors,
+        padding=tuple(n - 1 - pad for n, pad in zip(taps, call.padding, strict=True)),
+        transposed=True,
+    )

@@ -1,0 +1,164 @@
+"""Watching the example's call, for the report: its graphs, and the Python code between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cutlass_conv.nn.fusion import steps
+from cutlass_conv.nn.fusion.capturing import layer_of, module_frames
+from cutlass_conv.nn.fusion.engine.graph import is_call, name_of, size_in_bytes
+from cutlass_conv.nn.fusion.freezing import FrozenProgram
+from cutlass_conv.nn.fusion.migrating import Fold, fold_of
+from cutlass_conv.nn.fusion.report import Fusion, FusionReport, Leftover, Obstacle, Reason
+from cutlass_conv.nn.fusion.running import running_layer
+from cutlass_conv.ops.operator import OPERATORS
+from cutlass_conv.ops.traffic import bytes_moved
+
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_RESUMED = "torch_dynamo_resume_in"
+
+
+class Reporter(TorchDispatchMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._fused: list[Fusion] = []
+        self._left: list[Leftover] = []
+        self._kept: dict[str, Reason] = {}
+        self._folds: list[Fold] = []
+        self.reading_values: set[str] = set()  # the layers that wait for the device
+        self._plain_graph: tuple[str, str] | None = None  # in one: its module, and why it is left
+        self._bytes: int | None = None  # that the node in hand has moved
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @property
+    def folds(self) -> tuple[Fold, ...]:
+        return tuple(self._folds)
+
+    def report(self, unreached: Iterable[str]) -> FusionReport:
+        idle = [Leftover(name, "convolution", Obstacle.UNREACHED, 0) for name in unreached]
+        kept = dict(sorted(self._kept.items()))
+        for name, why in kept.items():
+            is_parent = any(
+                other != name and other.startswith(f"{name}.".lstrip(".")) for other in kept
+            )
+            kept[name] = Reason.PARENT if is_parent and why is Reason.OBJECTS else why
+        return FusionReport(tuple(self._fused), (*self._left, *idle), kept)
+
+    def on_graph(self, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]) -> Any:
+        module = self._note_python(is_in_graph=True)
+        if program is None:
+            self._plain_graph = module, Obstacle.OTHER_GRAPH if self._kept else Obstacle.NOT_NEXT
+        else:
+            self._note_convolutions(program, module, inputs)
+        try:
+            return run()
+        finally:
+            self._plain_graph = None
+
+    def on_node(self, node: fx.Node, run: Callable[[], Any]) -> Any:
+        self._bytes = 0
+        result = run()
+        if self._bytes and node.target is not steps.convolve:
+            self._left.append(Leftover(running_layer(), _what(node), _why(node), self._bytes))
+        self._bytes = None
+        return result
+
+    def _note_convolutions(self, program: FrozenProgram, module: str, inputs: tuple) -> None:
+        sources = {
+            id(t): name
+            for name, t in (*self._model.named_parameters(), *self._model.named_buffers())
+        }
+        names = {
+            node: sources.get(id(one))
+            for node, one in zip(program.graph.inputs, inputs, strict=True)
+        }
+        for node in program.graph.nodes(steps.convolve):
+            for part in reversed(node.meta.get("parts", ())):
+                layer = layer_of(part["stack"], module)
+                self._fused.append(Fusion(layer, part["steps"]))
+                self._folds += filter(None, [fold_of(layer, part["call"], part["affine"], names)])
+            if why := node.meta["why"]:
+                layer, weight = layer_of(node.meta["nn_module_stack"], module), node.args[1]
+                self._left.append(Leftover(layer, "weight", why, 2 * size_in_bytes(weight)))
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        moved = bytes_moved(func, (args, kwargs), result)
+        needs_values = not _NEEDS_VALUES.isdisjoint(func.tags)
+        if needs_values:
+            self.reading_values.add(running_layer())
+        if self._bytes is not None:
+            self._bytes += moved
+            return result
+        if self._plain_graph is not None:
+            layer, why = self._plain_graph
+        else:
+            if not (moved or needs_values):
+                return result
+            layer = self._note_python(False, needs_values)
+            why = Obstacle.PYTHON if self._kept else Obstacle.WRITTEN_BACK
+        if moved:
+            self._left.append(Leftover(layer, func.overloadpacket.__name__.strip("_"), why, moved))
+        return result
+
+    def _note_python(self, is_in_graph: bool, needs_values: bool = False) -> str:
+        """Note the modules whose code is running as Python. Returns the innermost one's name."""
+        frames = [(module, frame) for module, frame in module_frames() if id(module) in self._names]
+        if not frames:  # all is one graph, and AOTAutograd writes back the inputs that it changes
+            return ""
+        innermost, frame = frames[0]
+        # A module that Python code calls may itself be one graph, or one of PyTorch's layers.
+        is_stock = type(innermost).__module__.startswith(("torch.nn.", "cutlass_conv.nn."))
+        is_whole = (
+            not frame.f_code.co_name.startswith(_RESUMED)
+            if is_in_graph
+            else is_stock and not needs_values
+        )
+        for module, _ in frames:
+            if module is not innermost or not is_whole:
+                is_foreign = isinstance(module, torch.jit.ScriptModule)
+                self._kept.setdefault(
+                    self._names[id(module)], Reason.FOREIGN if is_foreign else Reason.OBJECTS
+                )
+        if needs_values:
+            self._kept[self._names[id(innermost)]] = Reason.VALUES
+        return self._names[id(innermost)]
+
+
+def _what(node: fx.Node) -> str:
+    if is_call(node, steps.restride, torch.ops.aten.reshape):
+        return "copy"
+    name = name_of(node)
+    return node.meta.get("what") or ("batch norm" if "batch_norm" in name else name)
+
+
+def _why(node: fx.Node) -> str:
+    if is_call(node, steps.restride):
+        return Obstacle.FORMAT
+    if is_call(node, torch.ops.aten.reshape):
+        return Obstacle.RESHAPE
+    if name_of(node) == "convolution" or node.target in OPERATORS:
+        return Obstacle.OTHER_CONVOLUTION
+    if name_of(node) in (
+        "native_batch_norm_legit",
+        "native_batch_norm",
+        "native_batch_norm_legit_functional",
+    ):
+        return Obstacle.BATCH_STATISTICS
+    if is_call(node, torch.ops.aten.cat) and node.meta.get("is_near"):
+        return Obstacle.UNALIGNED
+    if why := node.meta.get("why"):
+        return why
+    if node.meta.get("is_near"):
+        return Obstacle.UNKNOWN_FUNCTION
+    return Obstacle.NO_IMAGE if node.meta.get("is_after") else Obstacle.NOT_NEXT

@@ -1,0 +1,90 @@
+"""Finding by a run which layers' weights can move to channels-last unseen, and moving them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from cutlass_conv.nn.classes import is_converted
+from cutlass_conv.nn.user_ops import op_of
+from cutlass_conv.ops.interception import KERNELS
+from cutlass_conv.ops.layers import FROZEN, FUNCTIONS, overrides_methods
+from cutlass_conv.quant.modules import QuantConv2d
+
+_CONVOLUTIONS = {*KERNELS, *KERNELS.values()}
+
+
+class WeightUses(TorchFunctionMode):
+    """It puts hooks on `model`, which must be a copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        layers = {
+            name: one for name, one in model.named_modules() if isinstance(one, tuple(FUNCTIONS))
+        }
+        self._weights = {
+            name: id(layer._parameters.get("weight")) for name, layer in layers.items()
+        }
+        self._own_code = {name for name, layer in layers.items() if overrides_methods(type(layer))}
+        self._watched, self._read_elsewhere = set(self._weights.values()), set[int]()
+        self._running: list[str] = []
+        self._reached: set[str] = set()
+        for name, layer in layers.items():
+            layer.register_forward_pre_hook(lambda *_, name=name: self._enter(name))
+            layer.register_forward_hook(self._leave, always_call=True)
+
+    @property
+    def unreached(self) -> list[str]:
+        """The layers that were neither called nor read."""
+        idle = (
+            name for name, weight in self._weights.items() if weight not in self._read_elsewhere
+        )
+        return [name for name in idle if name not in self._reached]
+
+    @property
+    def movable(self) -> set[str]:
+        """The layers whose weight nothing reads but their own convolution."""
+        private = {
+            name for name, weight in self._weights.items() if weight not in self._read_elsewhere
+        }
+        return private - (self._own_code - self._reached)
+
+    def _enter(self, name: str) -> None:
+        self._running.append(name)
+        self._reached.add(name)
+
+    def _leave(self, *_: object) -> None:
+        self._running.pop()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        read = {id(one) for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)}
+        if func in _CONVOLUTIONS and self._running:
+            read.discard(self._weights[self._running[-1]])
+        if any(isinstance(one, Tensor) for one in tree_leaves(result)):
+            self._read_elsewhere |= read & self._watched
+        return result
+
+
+def freeze_layers(model: nn.Module, movable: Collection[str]) -> None:
+    """`movable` names the layers whose weight's strides show in nothing but their own results."""
+    moved = set[int]()
+    layers = [(name, one) for name, one in model.named_modules() if _is_freezable(one)]
+    for name, layer in layers:
+        weight: Any = layer._parameters.get("weight")
+        is_movable = name in movable and weight is not None and weight.is_contiguous()
+        if is_movable and not weight.movedim(1, -1).is_contiguous():
+            weight.data = weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
+            moved.add(id(weight))
+        vars(layer)[FROZEN] = id(weight) in moved
+
+
+def _is_freezable(layer: Any) -> bool:
+    is_plain = is_converted(layer) and op_of(layer) is None and not isinstance(layer, QuantConv2d)
+    return is_plain and all(type(one) is nn.Parameter for one in layer.parameters())
