@@ -8,10 +8,11 @@ import sys
 import pytest
 import torch
 
+import cutlass_conv as cc
 from cutlass_conv import compat, quant
 from cutlass_conv.nn.conversion import ConversionReport
 from cutlass_conv.nn.fusion.report import Reason
-from tests.release import more_models
+from tests.release import models, more_models
 from tests.release.test_stored import FILES
 
 # Written out, so that dropping one from `compat.MOVED`, or moving one without it, goes red.
@@ -75,6 +76,14 @@ def test_a_fused_model_loads_whole_and_can_be_pickled_again(name, stored):
         assert torch.equal(each(more_models.X), result)
         assert str(each.report) == report
         assert (each._graph_cache is not None) == (name == "graphed")
+
+
+def test_the_state_of_a_fused_model_that_kept_python_code_loads_into_a_new_one(stored):
+    old, result, _ = stored["mixed"]
+    new = cc.fuse(models.filled(more_models.Mixed(), 7).half(), more_models.X)
+    assert not torch.equal(new(more_models.X), result)
+    new.load_state_dict(old.state_dict())
+    assert torch.equal(new(more_models.X), result)
 
 
 def test_a_conversion_report_from_before_user_ops_loads():

@@ -17,11 +17,14 @@ import cutlass_conv as cc
 from cutlass_conv import pickling, quant
 from tests.release import models, more_models
 from tests.release.more_models import X
+from tests.release.test_stored import FILES
 
 GLOBALS = {
     "nn.classes": "new_converted",
+    "nn.fusion.fusing": "Holder",
     "nn.fusion.layer": "FusedLayer",
-    "nn.fusion.model": "FusedModule",
+    "nn.fusion.model": "FusedModule FusionState new_fused",
+    "nn.fusion.recorded": "RecordedModule",
     "nn.fusion.program": "Program Shortcut call_kept unpack",
     "nn.fusion.report": "FusionReport",
     "nn.fusion.runtime": "conv2d_same convolve fold is_nhwc",
@@ -37,13 +40,13 @@ GLOBALS = {
 }
 KEYS = {
     "every object": "cutlass_conv version",
-    "converted": "op old_strides layer function",
+    "converted": "op old_strides moved layer function",
     "pin": "kernels function",
     "precision": "precision counts replica_counts known_stages agreed_stages first_scales",
     "Precision": "input weight product partial_sum accumulator output grad chunk",
     "formats": "bits frac_bits rounding overflow max_overflow_rate",
     "int8": "border float_dtype channels_last cutlass_conv_skipped",
-    "FusedModule": "report program cuda_graph fused unfused kept",
+    "FusedModule": "_fusion report changing folds scalars program cuda_graph fused unfused kept",
     "FusedLayer": "window groups in_channels epilogue packing",
     "Program": "source modules objects structure owner module programs settings",
 }
@@ -65,6 +68,8 @@ def with_replaced_forward():
 KINDS = {name: lambda make=make: make(0) for name, make in models.KINDS.items()} | {
     "mixed": more_models.mixed,
     "graphed": more_models.graphed,
+    "held": lambda: cc.fuse(nn.Conv2d(8, 8, 1).half(), X),
+    "recorded": lambda: torch.load(FILES / "more.models.pt", weights_only=False)["mixed"][0],
     "user op": lambda: cc.convert(nn.Conv2d(8, 8, 1).half(), op=F.conv2d),
     "replaced forward": with_replaced_forward,
     "own setstate": lambda: cc.convert(
@@ -113,8 +118,8 @@ def test_a_pickle_holds_nothing_private_and_loads(name):
 
 def test_private_names_and_sentences_are_noticed():
     model = models.fused(0)
-    model._secret = "it is a sentence", model.layers.conv.epilogue
-    expected = {"_secret", "it is a sentence", "nn.fusion.runtime.EpilogueConfig"}
+    model._secret = "it is a sentence", model.report.fused[0]
+    expected = {"_secret", "it is a sentence", "nn.fusion.report.Fusion", "steps"}
     assert unstable_parts(model) == expected
 
 

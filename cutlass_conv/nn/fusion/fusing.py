@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_conv.errors import FallbackWarning
 from cutlass_conv.nn.classes import is_converted
@@ -48,7 +49,7 @@ def fuse(
     Convolutions: 1. Fused into them: 1 batch norm, 1 relu.
     """
     call = _checked(ModelCall.checked("fuse", model, example_inputs, kwargs, method))
-    with torch.inference_mode(False), torch.no_grad(), on_pytorch():
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), on_pytorch():
         original = _with_a_plain_class(inference_copy(call.model), call.method)
         with WeightUses(original) as uses:
             expected = checking.run(call, partial(_invoke, original, call.method))

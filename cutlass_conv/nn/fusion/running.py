@@ -102,6 +102,7 @@ class Capture:
                 settings = torch._dynamo.config.patch(
                     recompile_limit=_MOST_CAPTURES,
                     allow_unspec_int_on_nn_module=True,  # or each value of a counter is captured
+                    skip_nnmodule_hook_guards=False,
                     capture_scalar_outputs=self._scalars is not Scalars.IN_PYTHON,
                 )
                 stack.enter_context(settings)

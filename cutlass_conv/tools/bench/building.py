@@ -27,6 +27,10 @@ class _Planner(TorchDispatchMode):
         super().__init__()
         self.info, self.kernels = info, list[KernelSpec]()
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or a fused module would run unfused
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutlass_conv.problem import output_extent, per_axis
 from cutlass_conv.tools.bench.shapes import SHAPES, SHAPES_1D_3D
@@ -96,6 +97,33 @@ def _layers_only(name: str, most_batch: int) -> Network:
     return Network(name, layers, None, most_batch=most_batch)
 
 
+@dataclass(frozen=True)
+class Decoder:
+    """An autoencoder of diffusers, with random weights, and the latents that it decodes."""
+
+    name: str
+    kind: str
+    config: Mapping[str, Any]
+    latents: tuple[int, ...]
+
+    def build(self) -> nn.Module:
+        return getattr(import_module("diffusers"), self.kind)(**self.config)
+
+
+_IMAGE_CONFIG = {
+    "block_out_channels": (128, 256, 512, 512),
+    "layers_per_block": 2,
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+}
+# One image of 1024x1024, and 17 frames of 480x832.
+DECODERS = {
+    one.name: one
+    for one in (
+        Decoder("image_decoder", "AutoencoderKL", _IMAGE_CONFIG, (1, 4, 128, 128)),
+        Decoder("wan_decoder", "AutoencoderKLWan", {}, (1, 16, 5, 60, 104)),
+    )
+}
 NETWORKS = {
     network.name: network
     for network in (

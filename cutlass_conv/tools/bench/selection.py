@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cutlass_conv.problem import DType, Pass
-from cutlass_conv.tools.bench.networks import NETWORKS, Network
+from cutlass_conv.tools.bench.networks import DECODERS, NETWORKS, Decoder, Network
 
 # Each is a module of this package with `cases(selection) -> Iterable[Case]`, and that is all that
 # a new suite needs. They run in this order, so a time budget is spent on the targets first.
-SUITES = ("layers", "inference", "fused", "training", "precision")
+SUITES = ("layers", "inference", "decoders", "fused", "training", "precision")
 PASSES = tuple(kind.value for kind in Pass)
 LAYOUTS = ("nhwc", "nchw")
 MODES = ("kernel", "eager", "graph")
@@ -29,11 +29,12 @@ class Selection:
     layouts: tuple[str, ...] = LAYOUTS
     modes: tuple[str, ...] = MODES
     dtype: str = "fp16"
-    compiled: tuple[str, ...] = ("inference", "training")  # the suites that torch.compile enters
+    compiled: tuple[str, ...] = ("inference", "decoders", "training")  # that torch.compile enters
     rounds: int = 9
     seconds: float = math.inf
     # The input and weight of the precision suite, whose baseline would need 30 GB at batch 128.
     rounded_shapes: tuple[tuple[int, ...], ...] = ((32, 64, 28, 28), (128, 64, 3, 3))
+    decoders: tuple[Decoder, ...] = tuple(DECODERS.values())
 
 
 def select(
@@ -57,9 +58,10 @@ def select(
             if value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, got {value}")
     dtype = next((name for name, known in DTYPES.items() if known.value == dtype), dtype)
+    names = _among("network", networks, NETWORKS | DECODERS)
     return Selection(
         _among("suite", suites, SUITES) or usual.suites,
-        tuple(NETWORKS[name] for name in _among("network", networks, NETWORKS)) or usual.networks,
+        tuple(NETWORKS[name] for name in names if name in NETWORKS) if names else usual.networks,
         _among("pass", passes, PASSES) or usual.passes,
         tuple(dict.fromkeys(batches or usual.batches)),
         _among("layout", layouts, LAYOUTS) or usual.layouts,
@@ -68,6 +70,9 @@ def select(
         usual.compiled if compile is None else SUITES if compile else (),
         rounds,
         usual.seconds if minutes is None else 60 * minutes,
+        decoders=tuple(DECODERS[name] for name in names if name in DECODERS)
+        if names
+        else usual.decoders,
     )
 
 
@@ -81,7 +86,7 @@ def _among(what: str, names: Sequence[str] | None, known: Collection[str]) -> tu
 
 
 _QUICK = Selection(
-    suites=tuple(suite for suite in SUITES if suite != "precision"),
+    suites=tuple(suite for suite in SUITES if suite not in ("decoders", "precision")),
     networks=(NETWORKS["resnet50"],),
     batches=(128,),
     layouts=("nhwc",),

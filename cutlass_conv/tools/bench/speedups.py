@@ -18,6 +18,8 @@ TARGETS = {
     ("layers", "", "cutlass", "cudnn"): 1.0,
     ("inference", "resnet50", "cutlass_fused", "cudnn"): 2.0,
     ("inference", "resnet50", "cutlass_fused", "compile"): 1.3,
+    ("decoders", "image_decoder", "cutlass_fused", "compile"): 1.5,
+    ("decoders", "wan_decoder", "cutlass_fused", "compile"): 1.5,
     ("precision", "level 2", "cutlass", "unfold"): 50.0,
     ("precision", "level 3", "cutlass", "unfold"): 10.0,
 }
@@ -67,7 +69,8 @@ class Group(NamedTuple):
     @property
     def target(self) -> float | None:
         has_own_setting = self.suite == "precision"
-        if not has_own_setting and (self.batch, self.layout, self.dtype) != TARGET_SETTING:
+        batch = TARGET_SETTING[0] if self.suite == "decoders" else self.batch  # which is always 1
+        if not has_own_setting and (batch, self.layout, self.dtype) != TARGET_SETTING:
             return None
         return TARGETS.get((self.suite, self.model, self.ours, self.baseline))
 

@@ -70,8 +70,8 @@ def _strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def checked(model, shapes=((2, 8, 6, 5), (1, 8, 7, 9), (3, 8, 4, 4)), formats=True):
-    """Fuse for the first shape, and compare on all of them."""
+def checked(model, shapes=((2, 8, 6, 5), (3, 8, 7, 9), (4, 8, 5, 4)), formats=False):
+    """Fuse for the first shape, and compare on all. The others share a capture with symbols."""
     reference = copy.deepcopy(model)
     fused = fuse(model, images(*shapes[0]))
     for shape in shapes:
@@ -83,3 +83,7 @@ def checked(model, shapes=((2, 8, 6, 5), (1, 8, 7, 9), (3, 8, 4, 4)), formats=Tr
 
 def steps(fused):
     return [" ".join(fusion.steps) for fusion in fused.report.fused]
+
+
+def left(fused):
+    return [one.what for one in fused.report.unfused if one.bytes]

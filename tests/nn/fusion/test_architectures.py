@@ -101,10 +101,10 @@ def test_resnet50(device):
     found = audit(resnet50(x).to(device, torch.float16), x.to(device, torch.float16))
     assert found.error < 1e-2
     assert found.output.argmax() == found.expected.argmax()
-    assert 53 <= len(found.launches) <= 58
+    assert 50 <= len(found.launches) <= 54
     assert not found.copies
     assert not found.passes_left
-    assert set(found.torch_operators) <= {"max_pool2d_with_indices", "mean", "as_strided", "addmm"}
+    assert set(found.torch_operators) <= {"mean", "as_strided", "addmm"}
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_mobile_models_fuse_every_batch_norm(name, device):
 
 
 def test_the_audit_counts_what_is_left(device):
-    parts = nn.Conv2d(8, 8, 1), nn.Tanh(), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+    parts = nn.Conv2d(8, 8, 1), nn.Flatten(), nn.BatchNorm1d(240), nn.ReLU(inplace=True)
     model = with_statistics(nn.Sequential(*parts)).to(device, torch.float16)
     found = audit(model, images().to(device, torch.float16))
     assert found.passes_left == {"batch norm": 1, "relu": 1}

@@ -7,7 +7,7 @@ from torch import nn
 import cutlass_conv as cc
 from cutlass_conv.nn.fusion import backend, compiling
 from tests.nn.fusion.support import Net, assert_same, block, images
-from tests.nn.fusion.test_tracing import on_values, with_autocast
+from tests.nn.fusion.test_python import on_values, with_autocast
 from tests.nn.fusion.wirings import CASES
 
 
@@ -35,13 +35,7 @@ def test_graph_breaks_and_mode_switches(wiring):
 def test_a_block_is_two_launches_with_live_weights(converted, options, device):
     reference = block().to(device, torch.float16, memory_format=torch.channels_last)
     model = cc.convert(copy.deepcopy(reference)) if converted else reference
-    graphs = []
-
-    def watched(module, inputs):
-        graphs.append(module.graph)
-        return backend(module, inputs, options=options)
-
-    compiled = torch.compile(model, backend=watched, fullgraph=True)
+    compiled = torch.compile(model, backend=backend, options=options, fullgraph=True)
     for shape in ((2, 8, 6, 5), (2, 8, 6, 5), (3, 8, 7, 9), (4, 8, 5, 6)):
         x = images(*shape).to(device, torch.float16, memory_format=torch.channels_last)
         with cc.trace() as ran:
@@ -50,8 +44,20 @@ def test_a_block_is_two_launches_with_live_weights(converted, options, device):
         for each in {model, reference}:
             each.a.weight.data.neg_()
             each.bn.running_mean.data += 0.5
-    for graph in graphs:
-        assert not any(word in str(graph) for word in ("batch_norm", "relu_", "iadd"))
+    assert ran.launches[-1].kernel.endswith("_add_relu")
+
+
+@pytest.mark.slow
+def test_inductor_takes_what_is_left(device):
+    def wiring(m, x):
+        y = nn.functional.silu(m.norm(m.a(x)))
+        return m.b(torch.cat([y, x], 1)[:, 4:12]).softmax(1)
+
+    model = Net(wiring, norm=nn.GroupNorm(2, 8)).to(device, torch.float16)
+    compiled = torch.compile(model, backend=backend, options={"then": "inductor"})
+    with cc.trace() as ran:
+        assert_same(compiled, model, images().to(device, torch.float16), tolerance=5e-3)
+    assert any(launch.kernel.startswith("merge_moments") for launch in ran.launches)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -2,18 +2,21 @@
 
 import copy
 import importlib
+import inspect
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import cutlass_conv as cc
 from cutlass_conv.nn.fusion import fuse
-from tests.nn.fusion.support import Net, assert_same, block, images, steps, with_statistics
-from tests.nn.fusion.test_tracing import on_values
+from tests.nn.fusion.support import Net, assert_same, block, checked, images, steps, with_statistics
+from tests.nn.fusion.test_python import on_values
 from tests.nn.fusion.wirings import accumulated_into_the_input, random_weight, sizes_in_arithmetic
 
 
@@ -39,10 +42,89 @@ def test_the_original_the_example_and_the_generator_are_untouched():
     assert_same(fused.train(), before.eval(), x)
 
 
-def test_nothing_is_left_of_what_was_folded():
-    fused = fuse(block(), images())
-    assert not any(isinstance(m, (nn.BatchNorm2d, nn.Conv2d)) for m in fused.modules())
-    assert not fused(images().requires_grad_()).requires_grad
+class Autoencoder(Net):
+    config = "its own"
+
+    def decode(self, z, *, gain=1):
+        return {"sample": self.bn(self.a(z)) * gain}
+
+
+def test_it_stands_in_for_the_original():
+    model, x = Autoencoder(lambda m, x: m.decode(m.b(x))["sample"]), images()
+    fused = fuse(model, kwargs={"z": x, "gain": 2}, method="decode")
+    assert isinstance(fused, Autoencoder)
+    assert (type(fused).__name__, fused.config, steps(fused)) == (
+        "Autoencoder",
+        "its own",
+        ["batch norm scale"],
+    )
+    assert inspect.signature(fused.decode) == inspect.signature(model.decode)
+    assert_same(fused, model, x)
+    assert_same(partial(fused.decode, gain=3), partial(model.decode, gain=3), x)
+    assert not fused.decode(x.requires_grad_())["sample"].requires_grad
+    torch.testing.assert_close(fused.state_dict(), model.state_dict(), check_stride=True)
+
+
+@pytest.mark.parametrize("conv", [nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d])
+def test_a_weight_is_held_once(conv):
+    model = nn.Sequential(conv(16, 32, 3), nn.ReLU())
+    fused = fuse(model, x := images(2, 16, *[4] * len(model[0].stride)))
+    for each in (x, x[:1]):
+        assert_same(fused, model, each)
+    held = {t.data_ptr() for bound in fused._fusion.frozen.bound.values() for t in bound.constants}
+    assert held == {fused[0].weight.data_ptr()}
+
+
+def test_a_weight_that_other_code_views_keeps_its_strides():
+    checked(Net(lambda m, x: m.a(x) * m.a.weight.view(-1)[5]))
+    checked(Net(lambda m, x: m.a(x) + nn.functional.conv2d(x, m.a.weight, padding=1)))
+
+
+def test_an_edit_of_a_weight_is_seen():
+    model, x = block(), images()
+    fused = fuse(model, x)
+    fused(x)
+    for edit in (
+        lambda m: m.bn.running_mean.add_(1),
+        lambda m: setattr(m.bn.weight, "data", m.bn.weight * 2),
+        lambda m: setattr(m.other_bn, "bias", nn.Parameter(torch.ones(8))),
+    ):
+        with torch.no_grad():
+            edit(model), edit(fused)
+        assert_same(fused, model, x)
+
+
+class Doubled(torch.Tensor):
+    """Holds half of its value, as a quantized weight holds codes."""
+
+    def __new__(cls, half):
+        return cls._make_wrapper_subclass(cls, half.shape, dtype=half.dtype, device=half.device)
+
+    def __init__(self, half):
+        self.halved = half
+
+    def __tensor_flatten__(self):
+        return ["halved"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Doubled(inner["halved"])
+
+    def __repr__(self):
+        return "Doubled"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.detach, torch.ops.aten.clone):
+            return Doubled(func(args[0].halved))
+        return func(*tree_map_only(cls, lambda t: 2 * t.halved, args), **(kwargs or {}))
+
+
+def test_weights_that_are_tensor_subclasses():
+    model = Net(lambda m, x: m.head(m.bn(m.a(m.b(x))).mean((2, 3))), head=nn.Linear(8, 3))
+    for layer in (model.b, model.head):
+        layer.weight = nn.Parameter(Doubled(layer.weight.data), requires_grad=False)
+    assert steps(checked(model))[-1] == "batch norm"
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -62,33 +144,33 @@ def test_copies_are_right_and_independent(wiring, duplicate):
 def test_to_keeps_the_fold_in_fp32_and_repacks():
     model, x = packed_model(), images(2, 3, 6, 6)
     fused = fuse(model, x)
-    scale = fused.layers.get_submodule("0").scale.clone()
     assert_same(copy.deepcopy(fused).double(), copy.deepcopy(model).double(), x.double())
+    variance = model[1].running_var.clone()
     assert_same(fused.half(), model.half(), x.half(), tolerance=1e-2)
-    assert torch.equal(fused.layers.get_submodule("0").scale, scale)
-    assert fused.layers.get_submodule("3").weight.shape == (64, 24, 1, 1)
+    assert torch.equal(fused[1].running_var, variance)
     assert fused.to("meta")(x.half().to("meta")).shape == (2, 64, 3)
 
 
 def test_the_fold_does_not_round_or_overflow_in_half_precision():
     model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8, eps=1e-12)).eval()
     model[1].running_var.zero_()
-    (layer,) = fuse(model.half(), images().half()).layers.children()
-    torch.testing.assert_close(layer.scale, torch.full((8,), 1e6))
-    assert torch.equal(layer.weight, model[0].weight)
+    x = (images() * 1e-3).half()
+    found = fuse(model.half(), x)(x)
+    torch.testing.assert_close(found.float(), model.float()(x.float()), rtol=1e-3, atol=1e-3)
 
 
-def test_state_dict_round_trip_across_dtypes():
+def test_the_state_dict_is_the_originals_and_loads_across_dtypes():
     model, x = packed_model(), images(2, 3, 6, 6)
     stored = safetensors.torch.save(fuse(model, x).state_dict())
     other = fuse(packed_model().double(), x.double())
+    other(x.double())
     other.load_state_dict(state := safetensors.torch.load(stored))
+    torch.testing.assert_close(state, dict(model.state_dict()), rtol=0, atol=0)
     assert_same(other, model.double(), x.double())
-    assert torch.equal(state["layers.6.weight"].double(), model[6].weight)
-    with pytest.raises(RuntimeError, match=r"format 2.*fuse the original"):
-        other.load_state_dict(state | {"format_version": torch.tensor(2)})
-    with pytest.raises(RuntimeError, match=r"layers.0.weight: expected \[20, 3, 3, 3\]"):
-        other.load_state_dict(state | {"layers.0.weight": torch.zeros(20, 4, 3, 3)})
+    later = other.state_dict()
+    later._metadata[""]["fused_format"] = 3
+    with pytest.raises(RuntimeError, match=r"format 3.*upgrade"):
+        other.load_state_dict(later)
 
 
 def test_inference_mode_and_autocast():
@@ -109,14 +191,14 @@ def test_explain_warmup_and_trace_agree(device):
         fused(x)
     assert plan.launches == tuple(launch.kernel for launch in ran.launches)
     assert set(kernels) == set(plan.launches)
-    assert [layer.name for layer in plan.layers] == ["layers.0", "layers.3", "layers.6"]
+    assert [layer.name for layer in plan.layers] == ["0", "3", "6"]
 
 
 def test_bad_input():
     fused = fuse(packed_model(), images(2, 3, 6, 6))
-    with pytest.raises(RuntimeError, match=r"3 channels, got \[2, 4, 6, 6\]"):
+    with pytest.raises(RuntimeError, match=r"have 3 channels, but got 4"):
         fused(images(2, 4, 6, 6))
-    with pytest.raises(TypeError, match=r"\[4\] dimensions, but got \[\[3, 6, 6\]\]"):
+    with pytest.raises(ValueError, match="expected 4D input"):
         fused(images(3, 6, 6))
     with pytest.raises(TypeError, match="needs example inputs"):
         fuse(block())
@@ -141,7 +223,7 @@ def test_a_replica_of_data_parallel_uses_its_own_weights(wiring, monkeypatch):
     for tensor in fused.parameters():
         tensor.data.zero_()
     assert_same(replica, model, images() + 1)
-    assert replica._graph_cache is None
+    assert replica._fusion.graph_cache is None
 
 
 def test_a_precision_holds_if_given_before_fusing_and_draws_a_warning_after():

@@ -9,7 +9,13 @@ from torch.utils._pytree import tree_leaves
 import cutlass_conv as cc
 from cutlass_conv.nn.fusion import fuse, replay
 from tests.nn.fusion.support import Net, assert_same, block, images
-from tests.nn.fusion.test_tracing import on_size, on_values
+from tests.nn.fusion.test_python import (
+    on_size,
+    on_values,
+    with_a_counter,
+    with_python_random,
+    with_the_last_input,
+)
 from tests.nn.fusion.wirings import accumulated_into_the_input
 
 
@@ -83,6 +89,9 @@ def test_cpu_tensors_need_no_graph():
 def test_python_code_that_a_replay_would_skip_is_refused():
     with pytest.raises(ValueError, match=r"skip the Python code of \(model\)"):
         fuse(Net(on_values, inner=block()), images(), cuda_graph=True)
+    for wiring in (with_python_random, with_a_counter, with_the_last_input):
+        with pytest.raises(ValueError, match=r"skip the Python code of \(model\)"):
+            fuse(Net(wiring, inner=block()), images(), cuda_graph=True)
     model = block()
     model.a.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"of a \(it has hooks"):
@@ -97,4 +106,4 @@ def test_a_real_graph_gives_the_same_bits():
     with cc.strict():
         results = [graphed(each) for each in inputs]
         assert all(map(torch.equal, results, map(plain, inputs)))
-    assert len(graphed._graph_cache._graphs) == 2
+    assert len(graphed._fusion.graph_cache._graphs) == 2

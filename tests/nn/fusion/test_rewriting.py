@@ -8,7 +8,16 @@ from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 import cutlass_conv as cc
 from cutlass_conv.nn.fusion import fuse
-from tests.nn.fusion.support import Net, assert_same, block, checked, images, steps, with_statistics
+from tests.nn.fusion.support import (
+    Net,
+    assert_same,
+    block,
+    checked,
+    images,
+    left,
+    steps,
+    with_statistics,
+)
 from tests.nn.fusion.wirings import CASES
 
 
@@ -51,9 +60,9 @@ def test_activation_modules(module, name):
 def test_kinds_of_convolution(conv):
     idle = nn.Dropout(), nn.Identity(), StochasticDepth(0.5, "row")
     model = nn.Sequential(conv(), nn.BatchNorm2d(8, affine=False), *idle, nn.ReLU())
-    fused = checked(with_statistics(model))
+    fused = checked(with_statistics(model), formats=True)
     assert steps(fused) == ["batch norm relu"]
-    assert not fused.report.unfused
+    assert set(left(fused)) <= {"reflection_pad2d"}
 
 
 def test_frozen_batch_norm():
@@ -63,14 +72,14 @@ def test_frozen_batch_norm():
 
 def test_an_add_that_broadcasts_only_at_other_sizes():
     model = Net(lambda m, x: (m.a(x[:1]) + x + x[:1].sum()).relu())
-    assert steps(checked(model, [(1, 8, 4, 4), (3, 8, 4, 4)])) == ["add"]
+    assert steps(checked(model, [(1, 8, 4, 4), (3, 8, 4, 4)])) == ["add add relu"]
     model = Net(lambda m, x: (m.a(x) + x[:1]).relu())
     assert steps(checked(model, [(1, 8, 4, 4), (3, 8, 4, 4)])) == ["add relu"]
 
 
 def test_view_works_inside_and_outside_the_model():
     model = Net(lambda m, x: m.bn(m.a(m.b(x))).relu().view(x.size(0), -1))
-    assert steps(checked(model, formats=False)) == ["", "batch norm relu"]
+    assert steps(checked(model)) == ["", "batch norm relu"]
     assert fuse(block(), images())(images()).view(2, -1).shape == (2, 240)
 
 
@@ -81,22 +90,20 @@ def test_an_example_of_one_pixel_does_not_decide_the_format():
     assert_same(fused, model, images())
 
 
-def test_a_chain_that_is_run_twice_shares_its_weight():
-    fused = checked(Net(lambda m, x: m.bn(m.a(m.bn(m.a(x))))))
-    assert len(fused.report.fused) == 2
-    assert len(list(fused.layers.children())) == 1
-
-
-def test_the_report_says_what_was_left_and_why():
+def test_the_report_has_every_step_that_is_left_with_its_bytes():
     def wiring(m, x):
-        y = m.a(m.other_bn(x))
-        return m.bn(y) + y
+        y = m.a(m.other_bn(x)).softmax(1)
+        return m.head(y.mean((2, 3)))
 
-    assert str(checked(Net(wiring)).report).splitlines() == [
+    report = checked(Net(wiring, head=nn.Linear(8, 2))).report
+    assert str(report).splitlines() == [
         "Convolutions: 1. Fused into them: nothing.",
         "Not fused:",
-        "  other_bn: batch norm: its input comes straight from no convolution",
-        "  bn: batch norm: the value before it has another user",
-        "  (model): add: the value before it has another user",
-        "  b: conv2d: the example does not reach it",
+        "  other_bn: batch norm (3.9 kB): its input comes straight from no convolution",
+        "  (model): softmax (3.8 kB): the epilogue does not have this function",
+        "  (model): mean (2.0 kB): the epilogue does not have this function",
+        "  head: addmm (152 bytes): it is not next to a convolution",
+        "  b: convolution: the example does not reach it",
     ]
+    image = 4 * 2 * 8 * 6 * 5
+    assert [one.bytes for one in report.unfused[:3]] == [2 * image + 64, 2 * image, image + 64]

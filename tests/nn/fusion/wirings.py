@@ -1,4 +1,4 @@
-"""Forwards for `Net` that invite a wrong rewrite, with the steps that each convolution may take."""
+"""Forwards for `Net` that invite a wrong rewrite, with the steps that each convolution takes."""
 
 import torch
 from torch.nn import functional as F
@@ -19,7 +19,7 @@ def residual_first(m, x):
     return torch.relu(torch.add(x, m.bn(m.a(x))))
 
 
-@case("batch norm add relu", "batch norm")
+@case("batch norm shortcut", "batch norm add relu")
 def downsample(m, x):
     out = m.bn(m.a(x))
     out += m.other_bn(m.b(x))
@@ -36,13 +36,13 @@ def two_batch_norms(m, x):
     return m.other_bn(m.bn(m.a(x))).relu()
 
 
-@case("")
+@case("batch norm relu")
 def second_user(m, x):
     y = m.a(x)
     return m.bn(y).relu(), y
 
 
-@case("batch norm")
+@case("batch norm relu")
 def view_taken_before_in_place_activation(m, x):
     y = m.bn(m.a(x))
     row = y[:, :, 0]
@@ -50,23 +50,23 @@ def view_taken_before_in_place_activation(m, x):
     return row
 
 
-@case("batch norm")
+@case("batch norm add")
 def added_to_itself(m, x):
     y = m.bn(m.a(x))
     return y + y
 
 
-@case("batch norm")
+@case("batch norm add relu")
 def alpha(m, x):
     return torch.add(x, m.bn(m.a(x)), alpha=2).relu()
 
 
-@case("batch norm")
+@case("batch norm add relu")
 def broadcast(m, x):
     return (m.bn(m.a(x)) + x.mean(1, keepdim=True)).relu()
 
 
-@case("")
+@case("bias relu")
 def added_number(m, x):
     return (m.a(x) + 3).relu()
 
@@ -76,32 +76,32 @@ def promoted(m, x):
     return m.a(x) + x.double()
 
 
-@case("")
+@case("sub relu")
 def subtracted(m, x):
     return (x - m.a(x)).relu()
 
 
-@case("add")
+@case("add batch norm")
 def batch_norm_after_add(m, x):
     return m.bn(m.a(x) + x)
 
 
-@case("add")
+@case("add add")
 def two_adds(m, x):
     return m.a(x) + x + x.sin()
 
 
-@case("relu")
+@case("relu add batch norm")
 def add_after_activation(m, x):
     return m.bn(m.a(x).relu() + x)
 
 
-@case("")
+@case("gelu")
 def tanh_gelu(m, x):
     return F.gelu(m.a(x), approximate="tanh")
 
 
-@case("")
+@case("hardtanh")
 def other_hardtanh(m, x):
     return F.hardtanh(m.a(x), 0, 1)
 
@@ -116,14 +116,14 @@ def batch_statistics(m, x):
     return F.batch_norm(m.a(x), None, None, training=True)
 
 
-@case("batch norm")
+@case("batch norm add")
 def input_changed_before_the_add(m, x):
     y = m.bn(m.a(x))
     x.mul_(2)
     return y + x
 
 
-@case("")
+@case("batch norm")
 def input_changed_through_a_view(m, x):
     x = x + 1
     y = m.a(x)
@@ -131,21 +131,21 @@ def input_changed_through_a_view(m, x):
     return m.bn(y)
 
 
-@case("")
+@case("batch norm")
 def input_changed_by_positional_inplace(m, x):
     y = m.a(x)
     F.leaky_relu(x.transpose(2, 3), 0.5, True)
     return m.bn(y)
 
 
-@case("")
+@case("batch norm")
 def input_changed_by_out(m, x):
     y = m.a(x)
     torch.sin(x, out=x)
     return m.bn(y)
 
 
-@case("add")
+@case("add relu")
 def residual_changed_before_the_activation(m, x):
     shortcut = x.cos()
     y = m.a(x) + shortcut
@@ -153,13 +153,13 @@ def residual_changed_before_the_activation(m, x):
     return y.relu(), shortcut
 
 
-@case("batch norm")
+@case("batch norm add relu")
 def accumulated_into_the_input(m, x):
     x += m.bn(m.a(x))
     return x.relu()
 
 
-@case("")
+@case("add")
 def accumulated_into_a_viewed_tensor(m, x):
     shortcut = x.cos()
     view = shortcut[:, :4]
@@ -181,7 +181,7 @@ def written_through_a_reshape(m, x):
     return y.mean((2, 3))
 
 
-@case("")
+@case("bias")
 def written_through_contiguous(m, x):
     y = m.a(x)
     y.contiguous().add_(1)
@@ -201,7 +201,7 @@ def split_and_joined(m, x):
     return m.b(torch.cat([right, left], 1))
 
 
-@case("batch norm")
+@case("batch norm sin mul")
 def fresh_buffer_on_each_call(m, x):
     total = torch.zeros(1, 8, 1, 1)
     total += x.mean((0, 2, 3), keepdim=True)
@@ -225,11 +225,11 @@ def layer_scale(m, x):
     return (m.bn.weight.view(8, 1, 1) * m.a(x) + m.bn.bias.view(1, 8, 1, 1)).relu()
 
 
-@case("")
+@case("mul")
 def scale_along_the_width(m, x):
     return m.a(F.adaptive_avg_pool2d(x, 8)) * m.bn.weight
 
 
-@case("batch norm", "batch norm relu")
+@case("batch norm relu", "batch norm mul")
 def both_operands_of_a_product(m, x):
     return m.bn(m.a(x)) * m.other_bn(m.b(x)).relu()

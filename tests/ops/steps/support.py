@@ -5,6 +5,7 @@ import torch
 import cutlass_conv as cc
 from cutlass_conv.ops.fused import wide_type
 from cutlass_conv.ops.steps import CONVOLUTION_STEP, MOMENTS_STEP, MOST_OPERANDS, POINTWISE_STEP
+from tests.support import few_sms
 
 
 def last(shape, dtype=torch.float16, reach=2):
@@ -47,11 +48,22 @@ def moments(x, groups):
     return _call(MOMENTS_STEP, input=x, moments=blank_moments(x), groups=groups)
 
 
-def assert_right(step, call, arch="sm_80", tolerance=0.0, **simulated):
+def _moved(tensor, device):
+    if tensor.device == device:
+        return tensor
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
+    ).copy_(tensor)
+
+
+def assert_right(step, call, arch="sm_80", tolerance=0.0, sm_count=None, shuffle=None):
     """Returns the kernels that ran. Moments are held to those of the result as it was rounded."""
     expected = list(step.reference(call))
-    with cc.simulate(arch, **simulated), cc.strict(), cc.trace() as ran:
-        step.op(*call)
+    with few_sms(sm_count, shuffle, arch) as device, cc.trace() as ran:
+        there = step.map_tensors(call, lambda tensor: _moved(tensor, device))
+        step.op(*there)
+    for here, written in zip(step.written(call), step.written(there), strict=True):
+        here.copy_(written)
     for found, wanted in zip(step.written(call), expected, strict=True):
         if found is not getattr(call, "moments", None):
             wanted = wanted.to(found.dtype)

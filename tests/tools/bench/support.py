@@ -70,6 +70,7 @@ TINY = Network("tiny", (Layer(8, 16, 7, 3, 2, 1), Layer(16, 16, 4, 1)), Tiny)
 def tiny(**changes):
     usual = {"networks": (TINY,), "batches": (2,), "layouts": ("nhwc",), "compiled": ()}
     usual["rounded_shapes"] = (2, 32, 4, 5), (20, 32, 3, 3)
+    usual["decoders"] = ()
     return Selection(**usual | {"suites": ("layers",), "rounds": 2} | changes)
 
 

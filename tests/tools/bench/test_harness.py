@@ -14,7 +14,7 @@ from cutlass_conv.ops.convolution import BACKWARD, FORWARD
 from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.tools.bench import harness, layers
 from cutlass_conv.tools.bench.building import kernels_for
-from cutlass_conv.tools.bench.networks import Layer
+from cutlass_conv.tools.bench.networks import Decoder, Layer
 from cutlass_conv.tools.bench.results import Status
 from cutlass_conv.tools.bench.selection import MODES, SUITES
 from cutlass_conv.tools.inspecting.interception import device_of
@@ -106,6 +106,19 @@ def test_training_steps_update_with_gradients_but_leave_the_weights(device):
         first = step(*contest.operands)
     assert any("SGD.step" in event.name for event in profile.function_events)
     assert torch.equal(step(*contest.operands), first)
+
+
+@pytest.mark.slow
+def test_a_decoder_is_judged_and_timed_against_eager(host_clock, device):
+    config = {"block_out_channels": (16,), "norm_num_groups": 4}
+    decoders = (Decoder("tiny", "AutoencoderKL", config, (1, 4, 6, 5)),)
+    selection = tiny(suites=("decoders",), decoders=decoders, modes=("eager",))
+    with cc.trace() as ran:
+        rows = rows_of(selection, host_clock)
+    assert statuses(rows) == {"cutlass_fused": OK, "cudnn": OK}
+    info = device_of(torch.empty(0, device=device)).info
+    known = {spec.name for spec in kernels_for(harness.cases_of(selection), info)}
+    assert {launch.kernel for launch in ran.launches} == known
 
 
 def test_every_kernel_is_known_before_the_run(device):

@@ -26,6 +26,7 @@ from cutlass_conv.nn.fusion.engine.graph import (
 from cutlass_conv.nn.fusion.engine.lowering import REDUCTIONS, is_elementwise, reduced_axes
 from cutlass_conv.nn.fusion.engine.neighbours import next_to_convolutions
 from cutlass_conv.nn.fusion.engine.simplifying import only_result, widened_from
+from cutlass_conv.nn.fusion.report import Obstacle
 from cutlass_conv.nn.fusion.runtime import wide_type
 
 _MEAN, _VARIANCE = 0, 1
@@ -158,7 +159,9 @@ def _spatial_reduction(graph: Graph, measured: _Measured, node: Any) -> None:
     groups = node.meta.get("groups", spec(source).shape[1])
 
     def then(target: Callable[..., Any], first: fx.Node, *rest: Any) -> fx.Node:
-        return graph.add(node, target, first, *rest, gives=spec(first))
+        new = graph.add(node, target, first, *rest, gives=spec(first))
+        new.meta["why"] = Obstacle.SMALL
+        return new
 
     if not is_call(node, aten.mean):
         value = measured(node, source, groups, _VARIANCE)
@@ -187,7 +190,7 @@ def _spatial_reduction(graph: Graph, measured: _Measured, node: Any) -> None:
         )
     if own.dtype is not spec(value).dtype:
         value = graph.add(node, aten._to_copy.default, value, gives=own)
-        value.kwargs = {"dtype": own.dtype}
+        value.kwargs, value.meta["why"] = {"dtype": own.dtype}, Obstacle.SMALL
     graph.forward(node, value)
 
 

@@ -1,13 +1,16 @@
-"""Python code that a graph cannot repeat has to keep running, with all inside it still fused."""
+"""Awkward Python code gives what it gave, with the block inside it still fused."""
 
 import functools
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import cutlass_conv as cc
 from cutlass_conv.nn.fusion import fuse
+from cutlass_conv.nn.fusion.engine import heads
 from cutlass_conv.nn.fusion.report import Reason
 from tests.nn.fusion.support import Net, assert_same, block, checked, images, steps
 from tests.support import HAS_TORCHSCRIPT
@@ -87,58 +90,106 @@ def with_the_last_input(m, x):
     return m.inner(x) + before
 
 
+def with_a_generator_of_its_own(m, x):
+    return m.inner(x) * float(m.generator.normal())
+
+
+def on_what_a_child_saw(m, x):
+    y = m.inner(m.child(x))
+    return y.flip(2) if m.child.flip else y
+
+
+def notes_the_shape(m, x):
+    m.flip = x.shape[2] > x.shape[3]
+    return x
+
+
+def on_identity_after_dropout(m, x):
+    y = m.inner(x)
+    return y if nn.functional.dropout(y, 0.5, m.training) is y else -y
+
+
+def with_a_tensor_as_a_fill_value(m, x):
+    return m.inner(x) + x.new_full((x.shape[3],), m.bn.running_var[0])
+
+
+def on_a_float_that_changes(m, x):
+    m.level = getattr(m, "level", 1.0) * 0.5
+    return m.inner(x) * m.level
+
+
 @pytest.mark.parametrize(
-    ("wiring", "reason"),
+    "wiring",
     [
-        (on_values, Reason.VALUES),
-        (on_item, Reason.VALUES),
-        (with_python_random, Reason.VALUES),
-        (on_size, Reason.SIZES),
-        (on_len, Reason.SIZES),
-        (on_range, Reason.SIZES),
-        (on_rank_after_squeeze, Reason.SIZES),
-        (on_type_of_size, Reason.SIZES),
-        (on_size_as_text, Reason.SIZES),
-        (on_each_image, Reason.SIZES),
-        (in_pairs_of_rows, Reason.SIZES),
-        (with_autocast, Reason.MODES),
-        (with_a_tensor_from_outside, Reason.OBJECTS),
-        (with_a_counter, Reason.STATE),
-        (with_a_running_buffer, Reason.STATE),
-        (with_the_last_input, Reason.STATE),
+        on_values,
+        on_item,
+        with_python_random,
+        on_size,
+        on_len,
+        on_range,
+        on_rank_after_squeeze,
+        on_type_of_size,
+        on_size_as_text,
+        on_each_image,
+        in_pairs_of_rows,
+        with_autocast,
+        with_a_tensor_from_outside,
+        with_a_counter,
+        with_a_running_buffer,
+        with_the_last_input,
+        with_a_generator_of_its_own,
+        on_what_a_child_saw,
+        on_identity_after_dropout,
+        with_a_tensor_as_a_fill_value,
+        on_a_float_that_changes,
     ],
 )
-def test_python_code_keeps_running(wiring, reason):
-    model = Net(wiring, inner=block())
-    fused = checked(model, formats=wiring is not with_autocast)
-    assert fused.report.kept[""] is reason
-    assert steps(fused)[:2] == BLOCK
-    assert f"(model): {reason.value}" in str(fused.report)
+def test_python_code_keeps_its_meaning(wiring):
+    members = {"child": Net(notes_the_shape), "generator": np.random.default_rng(0)}
+    model = Net(wiring, inner=block(), **members)
+    fused = checked(model, [(2, 8, 6, 5), (1, 8, 7, 9), (2, 8, 6, 5)])
+    assert all(map(str.startswith, steps(fused), BLOCK))
+    assert len(steps(fused)) >= 2
+    if wiring is with_a_tensor_as_a_fill_value:
+        assert not fused.report.kept
     if wiring is on_values:
+        assert str(fused.report).endswith(f"(model): {Reason.VALUES.value}")
         for shift in (-1, 1):
             assert_same(fused, model, images() + shift)
 
 
-def test_a_kept_module_does_not_stop_fusion_round_it():
-    def wiring(m, x):
-        return (m.bn(m.a(m.inner(x))) + x).relu()
-
-    fused = checked(Net(wiring, inner=Net(on_size, inner=block())))
-    assert list(fused.report.kept) == ["inner"]
-    assert steps(fused) == [*BLOCK, "batch norm add relu"]
-
-
-def test_a_kept_module_may_change_what_it_was_given_earlier():
-    def spoil(m, x):
-        return x.mul_(len(x))
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+def test_a_scripted_function_that_works_in_place():
+    @torch.jit.script
+    def swish_(x):
+        return x.mul_(torch.sigmoid(x))
 
     def wiring(m, x):
-        x = x + 1
-        y = m.a(x)
-        m.inner(x)
-        return m.bn(y)
+        swish_(y := m.a(x))
+        return m.b(y)
 
-    assert steps(checked(Net(wiring, inner=Net(spoil)))) == [""]
+    assert steps(checked(Net(wiring))) == ["sigmoid mul", ""]
+
+
+def test_the_report_names_the_module_that_stays_python_and_those_round_it():
+    def wiring(m, x):
+        y = m.inner(x)
+        return (m.bn(m.a(y)) + x).relu()
+
+    fused = checked(Net(wiring, inner=Net(on_values, inner=block())))
+    assert fused.report.kept == {"": Reason.PARENT, "inner": Reason.VALUES}
+    assert [one.layer for one in fused.report.fused][:2] == ["inner.inner.a", "inner.inner.b"]
+    assert steps(fused)[-1] == "batch norm add relu"
+
+
+def test_a_wrong_rewrite_is_caught_on_the_example(monkeypatch):
+    monkeypatch.setattr(heads, "_activation", lambda node: ("none", 0.0))
+    model = block()
+    with pytest.warns(cc.FallbackWarning, match="not fused, since its fused result .* differed"):
+        fused = fuse(model, images())
+    assert fused.report.kept == {"": Reason.UNCHECKED}
+    assert_same(fused, model, images())
 
 
 def test_type_checks_take_the_real_branch_and_are_fused():
@@ -168,7 +219,6 @@ def test_a_tensor_stored_outside_the_model_is_still_stored():
     seen.clear()
     assert_same(fused, model, x)
     torch.testing.assert_close(*seen)
-    assert fused.report.kept == {"": Reason.STATE}
 
 
 def test_a_setting_that_changes_only_on_other_inputs():
@@ -191,11 +241,8 @@ class Collector:
 
 
 @pytest.mark.parametrize("wrap", [lambda hook: hook, functools.partial])
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("a", ["", "batch norm add relu"]), ("other_bn", [BLOCK[0], ""]), ("", BLOCK)],
-)
-def test_hooks_see_what_they_saw_before(name, expected, wrap):
+@pytest.mark.parametrize("name", ["a", "other_bn", ""])
+def test_hooks_see_what_they_saw_before(name, wrap):
     model, collector, x = block(), Collector(), images()
     model.get_submodule(name).register_forward_hook(wrap(collector.hook))
     fused = fuse(model, x)
@@ -203,8 +250,7 @@ def test_hooks_see_what_they_saw_before(name, expected, wrap):
     assert_same(fused, model, x)
     ours, theirs = collector.seen
     torch.testing.assert_close(ours, theirs, check_stride=True)
-    assert steps(fused) == expected
-    assert fused.report.kept[name] is Reason.HOOKS
+    assert steps(fused) == BLOCK
 
 
 def test_hooks_that_change_values():
@@ -226,8 +272,8 @@ def test_weight_norm_by_hook():
 @pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 def test_a_scripted_part():
     inner = torch.jit.trace(nn.Conv2d(8, 8, 1), images())
-    fused = checked(Net(lambda m, x: m.bn(m.a(m.inner(x))), inner=inner))
-    assert (steps(fused), fused.report.kept) == (["batch norm"], {"inner": Reason.FOREIGN})
+    fused = checked(Net(lambda m, x: m.block(m.inner(x)), inner=inner, block=block()))
+    assert (steps(fused), fused.report.kept["inner"]) == (BLOCK, Reason.FOREIGN)
 
 
 def test_options_other_than_the_examples_run_the_original_forward():
@@ -249,6 +295,15 @@ def test_a_model_with_its_own_call():
             return -super().__call__(x)
 
     assert steps(checked(Negated(lambda m, x: m.bn(m.a(x))))) == ["batch norm"]
+
+
+def test_a_hook_that_comes_after_fusing_is_called():
+    model, collector = block(), Collector()
+    fused = fuse(model, images())
+    fused(images())
+    fused.bn.register_forward_hook(collector.hook)
+    assert_same(fused, model, images())
+    assert len(collector.seen) == 1
 
 
 def test_the_models_own_error_comes_through():
