@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import cutlass_conv as cc
-from benchmarks import epilogue_instructions
+from benchmarks import epilogue_instructions, whole_models
 from benchmarks.stock import baseline
 from cutlass_conv.nn.fusion import audit
 from cutlass_conv.problem import Pass
@@ -63,6 +63,15 @@ def fused_models() -> Iterator[str]:
     yield "\nThe passes looked for are batch norm, add, activations, convolution and copies."
 
 
+def bytes_of_whole_models() -> Iterator[str]:
+    yield "## Bytes of whole models\n"
+    yield "Counted by `explain` for an H100, in fp16, with attention left out: each operand and"
+    yield "result of each launch, once. Each cell has eager PyTorch, and then `fuse`. Between is the"
+    yield "share of the activations' bytes that move outside convolution launches.\n"
+    yield heading("Model", "GB", "Between", "TFLOP in convolutions")
+    yield from (row(*cells) for cells in whole_models.rows())
+
+
 def batch_norms(model: torch.nn.Module) -> list[torch.nn.BatchNorm2d]:
     return [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
 
@@ -76,8 +85,8 @@ def launches_of(
 
 def profiles() -> Iterator[str]:
     yield "## Profiles\n"
-    yield "[`profile`](profiling.md) for an H100, on the convolutions of each model and their"
-    yield "copies, in fp16 and channels-last. Bytes are counted, and times are modelled. The goal"
+    yield "[`profile`](profiling.md) for an H100, on our launches for each model, passes and copies"
+    yield "included, in fp16 and channels-last. Bytes are counted, and times are modelled. The goal"
     yield "for each pass of ResNet-50 is 1.3 times its floor.\n"
     yield heading("Model", "Batch", "L2 GB", "µs", "Floor, µs", "Over the floor", "Limited most by")
 
@@ -171,7 +180,16 @@ def host_time() -> Iterator[str]:
 
 def main() -> None:
     lines = ["# Figures\n", "`make report` writes this page. Nothing on it was measured on a GPU."]
-    for section in (fused_models, profiles, single_layers, nchw, stock, epilogues, host_time):
+    for section in (
+        bytes_of_whole_models,
+        fused_models,
+        profiles,
+        single_layers,
+        nchw,
+        stock,
+        epilogues,
+        host_time,
+    ):
         lines += ["", *section()]
     (CHECKOUT / "docs" / "figures.md").write_text(text := "\n".join(lines) + "\n")
     print(text)

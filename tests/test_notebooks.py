@@ -37,8 +37,8 @@ def strings(value):
         yield from strings([item for key, item in value.items() if key != "image/png"])
 
 
-def test_there_are_six_and_they_are_small():
-    assert [path.name[:3] for path in NOTEBOOKS] == [f"0{i}_" for i in range(1, 7)]
+def test_there_are_seven_and_they_are_small():
+    assert [path.name[:3] for path in NOTEBOOKS] == [f"0{i}_" for i in range(1, 8)]
     assert sum(path.stat().st_size for path in NOTEBOOKS) < 3e6
 
 

@@ -53,7 +53,7 @@ def _merge(task: Task, is_copied: Callable[[View], bool]) -> tuple[int, Problem]
         return None
     staged = task.x, task.y, task.epilogue.residual, *task.more_outputs
     views = [*(view for view in staged if view and not is_copied(view)), *task.epilogue.operands]
-    views += filter(None, (task.epilogue.slots, task.shortcut and task.shortcut.x))
+    views += filter(None, (task.epilogue.slots, task.shortcut.x if task.shortcut else None))
     for first in range(3):
         problem = _merged(task.problem, first)
         if problem and all(view.flat_stride(first, first + 1) is not None for view in views):

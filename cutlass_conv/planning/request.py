@@ -115,7 +115,7 @@ class Task:
     @property
     def beside_output(self) -> list[View]:
         """The other views that have the output's pixels."""
-        old, shortcut = self.epilogue, self.shortcut and self.shortcut.x
+        old, shortcut = self.epilogue, self.shortcut.x if self.shortcut else None
         views = old.residual, *old.operands, old.slots, *self.more_outputs, shortcut
         return [view for view in views if view is not None]
 
@@ -206,9 +206,9 @@ class Pointwise:
     constants: tuple[float, ...] = ()
     sampling: Sampling = Sampling.SAME
     axes: tuple[Axis, ...] = ()  # of the sampling
+    arithmetic: FamilyArithmetic | None = None
 
     name = "pointwise"
-    arithmetic = None
 
     @property
     def output(self) -> View:

@@ -40,8 +40,8 @@ def with_our_convolutions(module: fx.GraphModule) -> fx.GraphModule:
 def through_aten(
     module: fx.GraphModule, inputs: list[Any], compiler: Compiler
 ) -> Callable[..., Any]:
-    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
 
     for node in list(module.graph.nodes):
         if node.op == "call_function" and node.target in (F.interpolate, F.instance_norm):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,10 +36,9 @@ class FrozenProgram:
         copies |= {node: given[node] for node in graph.inputs}
         for node in graph.fx.nodes:
             if node not in copies:
-                known = given if node.target in (steps.convolve, steps.evaluate) else {}
-                copies[node] = lean.node_copy(
-                    node, lambda one, known=known: known.get(one) or copies[one]
-                )  # type: ignore[misc]
+                is_launch = node.target in (steps.convolve, steps.evaluate)
+                known = ChainMap(given, copies) if is_launch else copies
+                copies[node] = lean.node_copy(node, known.__getitem__)
         for node in reversed(lean.nodes):
             if not node.users and is_pure(node):
                 lean.erase_node(node)

@@ -29,13 +29,13 @@ _NONE = (None,) * MOST_OPERANDS
 
 
 def empty(
-    shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: torch.device
+    shape: Sequence[int], order: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """`order` lists the axes from the slowest to the fastest."""
     return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
 
-def restride(input: Tensor, order: Sequence[int], must_copy: bool) -> Tensor:
+def restride(input: Tensor, order: tuple[int, ...], must_copy: bool) -> Tensor:
     if not must_copy and input.permute(order).is_contiguous():
         return input
     result = empty(input.shape, order, input.dtype, input.device)

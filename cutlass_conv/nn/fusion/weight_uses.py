@@ -23,7 +23,7 @@ class WeightUses(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        layers = {
+        layers: dict[str, Any] = {
             name: one for name, one in model.named_modules() if isinstance(one, tuple(FUNCTIONS))
         }
         self._weights = {

@@ -40,10 +40,12 @@ class ConvolutionStep(step.Step):
     def tasks(self, arch: Arch, call: Call, outputs: Sequence[Tensor]) -> Sequence[Task]:
         if not call.out.numel():
             return []
-        source, w, *head = (operand_view(call, name) for name in call._fields[:5])
+        source, w, scale, bias, residual = (operand_view(call, name) for name in call._fields[:5])
         out, *more = step.out_views(call)
         epilogue = Epilogue(
-            *head,
+            scale,
+            bias,
+            residual,
             Activation(call.activation),
             call.negative_slope,
             step.expression_of(call) if call.expression else None,

@@ -217,10 +217,9 @@ def _device_info(arch: str | None, tensors: Sequence[Tensor]) -> DeviceInfo:
 def _traffic_of(layer: str, task: AnyTask, stage: Stage) -> Iterator[Traffic]:
     filters = 0
     if isinstance(task, Task):
-        filters = sum(
-            w.count * w.dtype.size
-            for w in (task.w, *filter(None, [task.shortcut and task.shortcut.w]))
-        )
+        filters = (
+            task.w.count + (task.shortcut.w.count if task.shortcut else 0)
+        ) * task.w.dtype.size
         if stage is _NO_STAGE:
             yield Traffic(layer, task.name, touched_bytes(task), False, True, filters)
     multiplying = sum(bool(step.work.macs) for step in stage.steps)

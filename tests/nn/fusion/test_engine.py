@@ -119,13 +119,13 @@ def rms_norm_by_hand(m, x):
 @case(["", ""], ["pow, mean, add, rsqrt, mul, silu"])
 def rms_norm_between_permutations(m, x):
     y = F.rms_norm(m.a(x).movedim(1, -1), (8,), m.gain, 1e-6)
-    return m.b(F.silu(y.movedim(-1, 1)))
+    return m.a(F.silu(y.movedim(-1, 1)))
 
 
 @case(["", ""], ["layer norm, gelu"])
 def layer_norm_between_permutations(m, x):
     y = F.layer_norm(m.a(x).movedim(1, -1), (8,), m.gain, m.shift)
-    return m.b(F.gelu(y.movedim(-1, 1)))
+    return m.a(F.gelu(y.movedim(-1, 1)))
 
 
 @case(["relu cat", "cat", ""])

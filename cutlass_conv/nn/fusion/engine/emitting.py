@@ -129,7 +129,7 @@ class Emitter:
         addends: tuple,
         outs: tuple,
         head: Head,
-        function: tuple = ("", (), ()),
+        function: tuple = steps.NO_FUNCTION,
         moments: Any = None,
     ) -> fx.Node:
         call = Convolution(*node.args)
@@ -182,7 +182,7 @@ class Emitter:
 
     def _pass(self, group: Group, at: fx.Node) -> dict[fx.Node, fx.Node]:
         source, members, outputs = group.source, group.members, group.outputs
-        input, window = source, (Sampling.SAME.value, (), (), (), ())
+        input, window = source, steps.NO_SAMPLING
         if source in members:
             input, ones = source.args[0], (1,) * (spec(source).rank - 2)
             window = Sampling.MAXIMUM.value, *source.args[1:5]

@@ -63,7 +63,7 @@ def number(value: Any) -> Any:
 
 def hint(value: Any) -> int:
     """A size as it was in the traced call."""
-    return (value.node.hint or 0) if isinstance(value, SymInt) else value
+    return int(value.node.hint or 0) if isinstance(value, SymInt) else value
 
 
 def same(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -161,7 +161,7 @@ class Lowering(Tape):
             return divisor in self._values and spec(divisor).shape[1:2] == (1,)
         return 2**-60 < abs(divisor) < 2**60
 
-    def _value(self, node: fx.Node) -> Value:
+    def _value(self, node: fx.Node) -> Any:
         if node not in self._values:
             self._values[node] = Value(
                 self, f"t{len(self.operands)}", spec(node).dtype is torch.bool

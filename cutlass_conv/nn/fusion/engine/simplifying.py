@@ -68,7 +68,7 @@ def widened_from(node: Any) -> Any:
 
 def _unchanged_input(graph: Graph, node: Any) -> Any:
     """An earlier node that has this one's value."""
-    first = node.args[0] if node.args else None
+    first: Any = node.args[0] if node.args else None
     if is_call(node, aten.cat) and len(first) == 1:
         first = first[0]
     elif is_call(node, aten.expand) and all(_broadcasts(user, node) for user in node.users):
@@ -150,7 +150,7 @@ def _slices_of_a_whole(parts: list[Any], axis: int) -> int | None:
 def _drop_indices(graph: Graph, node: Any) -> None:
     result, given = only_result(node), arguments(node)
     axes = 2 if is_call(node, aten.max_pool2d_with_indices) else 3
-    window = (
+    window: Any = (
         given["kernel_size"],
         given["stride"] or given["kernel_size"],
         given["padding"],
