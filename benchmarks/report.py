@@ -66,8 +66,8 @@ def fused_models() -> Iterator[str]:
 def bytes_of_whole_models() -> Iterator[str]:
     yield "## Bytes of whole models\n"
     yield "Counted by `explain` for an H100, in fp16, with attention left out: each operand and"
-    yield "result of each launch, once. Each cell has eager PyTorch, and then `fuse`. Between is the"
-    yield "share of the activations' bytes that move outside convolution launches.\n"
+    yield "result of each launch, once. Each cell has eager PyTorch, and then `fuse`. Between is"
+    yield "the share of the activations' bytes that move outside convolution launches.\n"
     yield heading("Model", "GB", "Between", "TFLOP in convolutions")
     yield from (row(*cells) for cells in whole_models.rows())
 

@@ -47,7 +47,7 @@ def _cells(traffic: list[Traffic]) -> tuple[str, str]:
 
 def rows() -> Iterator[tuple[str, ...]]:
     for label, (build, shape, method) in MODELS.items():
-        model = build().eval().to("meta", torch.half)
+        model = build().eval().to("meta").half()
         x = torch.empty(shape, dtype=torch.half, device="meta")
         forms = model, cc.fuse(model, x, method=method)
         with torch.no_grad():

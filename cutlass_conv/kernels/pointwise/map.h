@@ -75,6 +75,18 @@ struct Map {
   using OperandType = std::tuple_element_t<kIndex, std::tuple<Operands...>>;
   template <class T>
   static constexpr int kVector = sizeof(T) * kWidth < 16 ? kWidth : 16 / sizeof(T);
+  template <class T>
+  using Runs = Packed<T, kVector<T>>[kCount / kVector<T>];
+
+  template <class T>
+  static CUTLASS_CONV_DEVICE Own widened(const Runs<T>& runs) {
+    Own values;
+#pragma unroll
+    for (int e = 0; e < kCount; e += kVector<T>) {
+      widen_run<T, kVector<T>>(runs[e / kVector<T>], values.at + e);
+    }
+    return values;
+  }
 
   // The channels of this thread, in one image.
   struct Lane {
@@ -87,25 +99,31 @@ struct Map {
     CUTLASS_CONV_DEVICE bool has(int e) const { return channel(e) < int(p.channels); }
     template <class Strides>
     CUTLASS_CONV_DEVICE int64_t offset(const Strides& t, Pixel at) const {
-      return image * t.n + at.d * t.d + at.h * t.h + at.w * t.w;
+      return image * t.n + uint32_t(at.d) * t.d + uint32_t(at.h) * t.h + uint32_t(at.w) * t.w;
     }
 
-    // Channels beyond the last repeat some that exist.
+    // Starts the loads of an aligned tensor. Channels beyond the last repeat some that exist.
+    template <class T>
+    CUTLASS_CONV_DEVICE void fetch(const Operand& t, Pixel at, Runs<T>& runs,
+                                   bool is_wanted = true) const {
+      const T* from = static_cast<const T*>(t.data) + offset(t, at);
+#pragma unroll
+      for (int e = 0; e < kCount; e += kVector<T>) {
+        load_if(is_wanted, from + uint32_t(has(e) ? channel(e) : 0), runs[e / kVector<T>]);
+      }
+    }
+
     template <class T>
     CUTLASS_CONV_DEVICE Own load(const Operand& t, int bit, Pixel at) const {
+      if (p.aligned >> bit & 1) {
+        Runs<T> runs;
+        fetch<T>(t, at, runs);
+        return widened<T>(runs);
+      }
       const T* from = static_cast<const T*>(t.data) + offset(t, at);
       Own values;
-      if (p.aligned >> bit & 1) {
 #pragma unroll
-        for (int e = 0; e < kCount; e += kVector<T>) {
-          const T* run = from + (has(e) ? channel(e) : 0);
-          widen_run<T, kVector<T>>(*reinterpret_cast<const Packed<T, kVector<T>>*>(run),
-                                   values.at + e);
-        }
-      } else {
-#pragma unroll
-        for (int e = 0; e < kCount; ++e) values.at[e] = Sum(from[(has(e) ? channel(e) : 0) * t.c]);
-      }
+      for (int e = 0; e < kCount; ++e) values.at[e] = Sum(from[(has(e) ? channel(e) : 0) * t.c]);
       return values;
     }
 
@@ -199,11 +217,18 @@ struct Map {
 #pragma unroll
     for (int i = 0; i < kConstants; ++i) constants[i] = filled(p.constants[i]);
 
-    // Threads past the end repeat the last pixel, so that whole warps reach each shuffle.
+    // Threads past the end repeat the last pixel, so that whole warps reach each shuffle. The next
+    // pixel's loads start before this one's arithmetic, or too few bytes would be in flight.
+    const bool fetches_ahead = kSampling == Sampling::kSame && p.aligned >> 2 & 1;
+    Pixel next = pixel_at(min(start + level, end - 1));
+    Runs<Source> ahead;
+    lane.template fetch<Source>(p.source, next, ahead, fetches_ahead);
 #pragma unroll 1
     for (int index = start; index < end; index += depth) {
-      const Pixel at = pixel_at(min(index + level, end - 1));
-      const Own y = lane.sample(at);
+      const Pixel at = next;
+      const Own y = fetches_ahead ? widened<Source>(ahead) : lane.sample(at);
+      next = pixel_at(min(index + depth + level, end - 1));
+      lane.template fetch<Source>(p.source, next, ahead, fetches_ahead && index + depth < end);
       load_operands(std::false_type{}, at);
       Own results[Expression::kOutputs];
       Expression::template evaluate<typename Rounding::Math>(lane, y, operands, constants, results);

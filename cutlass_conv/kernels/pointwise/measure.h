@@ -3,6 +3,7 @@
 
 #include "common/entry.h"
 #include "common/epilogue.h"
+#include "common/predicated.h"
 
 namespace cutlass_conv::pointwise {
 
@@ -37,8 +38,9 @@ struct Measure {
         static_cast<const Element*>(t.data) + channel - (channel < channels ? 0 : kWidth);
     measure_tile<kRows, 2, kWidth, 1>(p.slots, rows, channel, channels, [&](int row, Sum* values) {
       const Pixel at = pixel_at(p, first + row);
-      const Element* run = from + at.n * t.n + at.d * t.d + at.h * t.h + at.w * t.w;
-      widen_run<Element, kWidth>(*reinterpret_cast<const Packed<Element, kWidth>*>(run), values);
+      Packed<Element, kWidth> run;
+      load_if(true, from + at.n * t.n + at.d * t.d + at.h * t.h + at.w * t.w, run);
+      widen_run<Element, kWidth>(run, values);
     });
   }
 };

@@ -52,7 +52,8 @@ class MapSpec(KernelSpec):
     def min_blocks(self) -> int:
         """Each resident thread has loads in flight, so as many as their values leave room for."""
         words = self.runs * self.width * self.written.accumulator.size // 4
-        return max(1, min(4, 256 // (40 + words * (2 + len(self.operands)))))
+        values = 2 + sum(0.75 if is_held else 1 for _, is_held in self.operands)
+        return max(1, min(4, int(256 / (44 + words * values))))
 
     def source(self) -> str:
         types = f"{CUDA_TYPES[self.read]}, {CUDA_TYPES[self.written]}"
