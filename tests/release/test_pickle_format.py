@@ -21,7 +21,7 @@ from tests.release.test_stored import FILES
 
 GLOBALS = {
     "nn.classes": "new_converted",
-    "nn.fusion.fusing": "Holder",
+    "nn.fusion.parts": "Holder",
     "nn.fusion.layer": "FusedLayer",
     "nn.fusion.model": "FusedModule FusionState new_fused",
     "nn.fusion.recorded": "RecordedModule",

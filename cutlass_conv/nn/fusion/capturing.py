@@ -22,11 +22,13 @@ Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 
 def is_for_the_engine(module: fx.GraphModule) -> bool:
-    """Whether it convolves, and autograd will not go back through it."""
+    """Whether it convolves, autograd will not go back through it, and it assigns to no `.data`."""
     nodes = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
     values = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
     needs_gradients = any(isinstance(one, Tensor) and one.grad_fn is not None for one in values)
-    return not needs_gradients and any("conv" in str(node.target) for node in nodes)
+    names = [getattr(node.target, "__name__", str(node.target)) for node in nodes]
+    assigns = "set_" in names or "shallow_copy_data_" in names
+    return not (needs_gradients or assigns) and any("conv" in name for name in names)
 
 
 def with_our_convolutions(module: fx.GraphModule) -> fx.GraphModule:
@@ -48,9 +50,11 @@ def through_aten(
             given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
             given.apply_defaults()
             respell = _interpolate if node.target is F.interpolate else _instance_norm
+            before = node.prev
             with module.graph.inserting_before(node):
                 if (new := respell(module.graph, _example(node), **given.arguments)) is not None:
-                    new.meta = node.meta
+                    while (before := before.next) is not node:
+                        before.meta = node.meta
                     node.replace_all_uses_with(new)
                     module.graph.erase_node(node)
     module.recompile()

@@ -35,8 +35,11 @@ def run(
         return function(*args, **kwargs), list(tensors_in((args, kwargs)))
 
 
-def objection(call: ModelCall, found: Any, expected: Any) -> str | None:
-    errors = _errors(found, expected)
+def objection(call: ModelCall, found: Any, expected: Any, epsilon: float) -> str | None:
+    """`epsilon` is that of the coarsest type in which the model convolves."""
+    errors = [
+        (error, max(limit, _ROUNDINGS * epsilon)) for error, limit in _errors(found, expected)
+    ]
     if all(error <= limit for error, limit in errors):
         return None
     # The model may be chaotic, or sort near ties, or not even repeat its own result.

@@ -117,8 +117,9 @@ class CapturedGraph:
         ids = weight_ids()
         places = self._weights = tuple(i for i, value in enumerate(inputs) if id(value) in ids)
         weights = [inputs[i] for i in places]
-        if any(one.stamp != _stamp(one.weights) for one in list(frozen.bound.values())):
-            frozen.clear()
+        for one in list(frozen.bound.values()):
+            if one.stamp != _stamp(one.weights) or not all(id(t) in ids for t in one.weights):
+                frozen.clear()
         if (bound := frozen.bound.get(key := (self, *map(id, weights)))) is None:
             if places not in self._programs:
                 self._programs[places] = FrozenProgram(self._module, places)

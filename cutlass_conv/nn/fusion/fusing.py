@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_conv.errors import FallbackWarning
-from cutlass_conv.nn.classes import is_converted
 from cutlass_conv.nn.conversion import convert, layer_label
 from cutlass_conv.nn.fusion import checking
 from cutlass_conv.nn.fusion.copying import has_hooks, inference_copy
 from cutlass_conv.nn.fusion.model import FusedModule, FusionState, fused_class
+from cutlass_conv.nn.fusion.parts import parts_to_capture, with_a_plain_class
 from cutlass_conv.nn.fusion.replay import CudaGraphCache
 from cutlass_conv.nn.fusion.report import FusionReport, Reason
 from cutlass_conv.nn.fusion.reporting import Reporter
-from cutlass_conv.nn.fusion.running import Scalars
+from cutlass_conv.nn.fusion.running import Scalars, first_line
 from cutlass_conv.nn.fusion.weight_uses import WeightUses, freeze_layers
 from cutlass_conv.nn.model_call import Keywords, ModelCall
 from cutlass_conv.ops.context import on_pytorch
@@ -50,51 +48,11 @@ def fuse(
     """
     call = _checked(ModelCall.checked("fuse", model, example_inputs, kwargs, method))
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), on_pytorch():
-        original = _with_a_plain_class(inference_copy(call.model), call.method)
-        with WeightUses(original) as uses:
-            expected = checking.run(call, partial(_invoke, original, call.method))
-        del original
-
-        def prepared() -> FusedModule:
-            copy = _with_a_plain_class(convert(inference_copy(call.model)), call.method)
-            freeze_layers(copy, uses.movable)
-            copy.__class__ = fused_class(type(copy), call.method)
-            return copy  # type: ignore[return-value]
-
-        state = _captured(call, prepared, expected, uses, cuda_graph)
-        fused = prepared()
+        fused = _Fuser(call, cuda_graph).fuse()
     if cuda_graph:
-        _check_can_replay(fused, state.report)
-        state.graph_cache = CudaGraphCache()
-    vars(fused)["_fusion"] = state
+        _check_can_replay(fused, fused.report)
+        fused._fusion.graph_cache = CudaGraphCache()
     return fused
-
-
-class Holder(nn.Module):
-    """Stands for a model from whose class no other can be derived, such as a scripted one."""
-
-    is_holder = True
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "model" or name.startswith("_"):
-            return super().__getattr__(name)
-        return getattr(self.model, name)
-
-
-def _with_a_plain_class(model: nn.Module, method: str) -> nn.Module:
-    is_special = isinstance(model, (torch.jit.ScriptModule, fx.GraphModule))
-    is_special = is_special or is_converted(model) or parametrize.is_parametrized(model)
-    is_plain = inspect.isfunction(
-        inspect.getattr_static(model, method, None)
-    ) and method not in vars(model)
-    return Holder(model).eval() if method == "forward" and (is_special or not is_plain) else model
 
 
 def _invoke(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,43 +77,73 @@ def _checked(call: ModelCall) -> ModelCall:
     return call
 
 
-def _captured(
-    call: ModelCall, prepared: Callable[[], Any], expected: Any, uses: WeightUses, is_replayed: bool
-) -> FusionState:
-    for scalars in Scalars:
-        if not isinstance(
-            outcome := _tried(call, prepared(), scalars, expected, uses, is_replayed), str
-        ):
-            return outcome
-    warnings.warn(f"the model is converted but not fused, since {outcome}", FallbackWarning, 3)
-    return FusionState(FusionReport((), (), {"": Reason.UNCHECKED}))
+class _Fuser:
+    """Each run of the example is on a copy of its own, since a call may change a model's state."""
 
+    def __init__(self, call: ModelCall, is_replayed: bool) -> None:
+        self._call, self._is_replayed = call, is_replayed
+        original = with_a_plain_class(inference_copy(call.model), call.method)
+        with WeightUses(original) as self._uses:
+            self._expected = checking.run(call, partial(_invoke, original, call.method))
 
-def _tried(
-    call: ModelCall,
-    trial: Any,
-    scalars: Scalars,
-    expected: Any,
-    uses: WeightUses,
-    is_replayed: bool,
-) -> FusionState | str:
-    """Capture the example on a copy, whose state the call may change, and check the result."""
-    reporter, versions = Reporter(trial), checking.StateOf(trial)
-    state = FusionState(FusionReport((), (), {}), scalars=scalars, observer=reporter)
-    vars(trial)["_fusion"] = state
-    try:
-        found = checking.run(call, partial(_invoke, trial, call.method))
-    except torch._dynamo.exc.TorchDynamoException as error:
-        return "Dynamo could not capture it: " + str(error).partition("\n")[0]
-    if objection := checking.objection(call, found, expected):
-        return objection
-    changing, report = versions.changed_tensors(), reporter.report(uses.unreached)
-    folds = reporter.folds
-    if is_replayed:
-        reporter.reading_values.clear()  # a first call may fill a cache
-        report.kept.update(checking.unrepeatable(call, trial, partial(_invoke, trial, call.method)))
-        report.kept.update(dict.fromkeys(reporter.reading_values, Reason.VALUES))
-    return FusionState(report, changing, folds, scalars, capture=state.capture)
+    def fuse(self) -> Any:
+        for scalars in Scalars:
+            outcome = self._tried([""], scalars, {})
+            if not isinstance(outcome, str) and (kept := outcome[""].report.kept):
+                convolving = {one.layer for one in outcome[""].report.fused} | self._uses.convolving
+                parts = parts_to_capture(self._copy({}), kept, convolving)
+                outcome = outcome if parts == [""] else self._tried(parts, scalars, kept)
+            if not isinstance(outcome, str):
+                return self._copy(outcome)
+        warnings.warn(f"the model is converted but not fused, since {outcome}", FallbackWarning, 3)
+        return self._copy({"": FusionState(FusionReport((), (), {"": Reason.UNCHECKED}))})
+
+    def _copy(self, states: Mapping[str, FusionState]) -> Any:
+        model = with_a_plain_class(convert(inference_copy(self._call.model)), self._call.method)
+        freeze_layers(model, self._uses.movable)
+        for name, state in states.items():
+            part = model.get_submodule(name)
+            part.__class__ = fused_class(type(part), "forward" if name else self._call.method)
+            vars(part)["_fusion"] = state
+        return model
+
+    def _tried(
+        self, parts: list[str], scalars: Scalars, kept: Mapping[str, Reason]
+    ) -> dict[str, FusionState] | str:
+        """Capture these modules and check the result. Returns their states, or what went wrong."""
+        call, nothing = self._call, FusionReport((), (), {})
+        states = {"": FusionState(nothing)} | {
+            name: FusionState(nothing, scalars=scalars) for name in parts
+        }
+        trial = self._copy(states)
+        reporter, before = Reporter(trial, kept), checking.StateOf(trial)
+        for state in states.values():
+            state.observer = reporter
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            with reporter:
+                return _invoke(trial, call.method, *args, **kwargs)
+
+        try:
+            found = checking.run(call, observed)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            return f"Dynamo could not capture it: {first_line(error)}"
+        if objection := checking.objection(call, found, self._expected, self._uses.epsilon):
+            return objection
+        changing, report = before.changed_tensors(), reporter.report(self._uses.unreached)
+        states[""].folds = reporter.folds
+        if self._is_replayed:
+            reporter.reading_values.clear()  # a first call may fill a cache
+            report.kept.update(checking.unrepeatable(call, trial, observed))
+            report.kept.update(dict.fromkeys(reporter.reading_values, Reason.VALUES))
+        for name, state in states.items():
+            prefix = f"{name}.".lstrip(".")
+            state.changing = frozenset(
+                one.removeprefix(prefix) for one in changing if one.startswith(prefix)
+            )
+            state.report, state.observer = report, None
+            state.forget()
+        return states
 
 
 def _check_can_replay(fused: nn.Module, report: FusionReport) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -17,7 +16,7 @@ from cutlass_conv.nn.fusion.freezing import Frozen
 from cutlass_conv.nn.fusion.migrating import Fold, load_format_1
 from cutlass_conv.nn.fusion.replay import CudaGraphCache
 from cutlass_conv.nn.fusion.report import FusionReport
-from cutlass_conv.nn.fusion.running import Capture, Scalars
+from cutlass_conv.nn.fusion.running import Capture, Observer, Scalars
 from cutlass_conv.ops.layers import FROZEN
 from cutlass_conv.ops.routing import is_exporting
 from cutlass_conv.pickling import Field, Versioned
@@ -35,11 +34,11 @@ class FusionState(Versioned):
     report: FusionReport
     changing: frozenset[str] = frozenset()  # the parameters and buffers that a call writes
     folds: tuple[Fold, ...] = ()
-    scalars: Scalars | None = None  # with None nothing is captured, and the converted layers run
+    scalars: Scalars | None = None  # with None its own code is not captured, though parts may be
     graph_cache: CudaGraphCache | None = None
     capture: Capture | None = None
     frozen: Frozen = field(default_factory=Frozen)
-    observer: Any = None  # a dispatch mode that is also an `Observer`, while the example runs
+    observer: Observer | None = None  # while the example runs
 
     _pickled: ClassVar = {
         "report": Field("report"),
@@ -73,8 +72,7 @@ class FusionState(Versioned):
         if self.scalars is None:
             return method(module, *args, **kwargs)
         self.capture = self.capture or Capture(method, self.scalars)
-        with self.observer or nullcontext():
-            return self.capture(module, args, kwargs, self.frozen, self.changing, self.observer)
+        return self.capture(module, args, kwargs, self.frozen, self.changing, self.observer)
 
     def forget(self) -> None:
         """Drop all that was made from the weights."""

@@ -61,6 +61,7 @@ class Obstacle(StrEnum):
     PYTHON = "it stays Python code"
     WRITTEN_BACK = "the model changes an input or a buffer in place"
     ALONE = "it is one step between others that cannot take it, and one pass in any case"
+    LAST_POOLING = "it is a last, small pooling, and not worth a build"
     SMALL = "it has one value for each image and channel"
     TOO_WIDE = "it sums over more channels than a warp can hold"
     UNALIGNED = "its parts differ in type, or their channels are not whole runs of 16 bytes"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -24,13 +24,14 @@ _RESUMED = "torch_dynamo_resume_in"
 
 
 class Reporter(TorchDispatchMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, kept: Mapping[str, Reason]) -> None:
+        """`kept` are the modules that are known to stay Python code."""
         super().__init__()
         self._model = model
         self._names = {id(module): name for name, module in model.named_modules()}
         self._fused: list[Fusion] = []
         self._left: list[Leftover] = []
-        self._kept: dict[str, Reason] = {}
+        self._kept, self._root = dict(kept), ""  # the latter is the module last captured
         self._folds: list[Fold] = []
         self.reading_values: set[str] = set()  # the layers that wait for the device
         self._plain_graph: tuple[str, str] | None = None  # in one: its module, and why it is left
@@ -44,6 +45,10 @@ class Reporter(TorchDispatchMode):
     def folds(self) -> tuple[Fold, ...]:
         return tuple(self._folds)
 
+    @property
+    def _layer(self) -> str:
+        return ".".join(filter(None, (self._root, running_layer())))
+
     def report(self, unreached: Iterable[str]) -> FusionReport:
         idle = [Leftover(name, "convolution", Obstacle.UNREACHED, 0) for name in unreached]
         kept = dict(sorted(self._kept.items()))
@@ -54,7 +59,10 @@ class Reporter(TorchDispatchMode):
             kept[name] = Reason.PARENT if is_parent and why is Reason.OBJECTS else why
         return FusionReport(tuple(self._fused), (*self._left, *idle), kept)
 
-    def on_graph(self, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]) -> Any:
+    def on_graph(
+        self, root: nn.Module, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]
+    ) -> Any:
+        self._root = self._names[id(root)]
         module = self._note_python(is_in_graph=True)
         if program is None:
             self._plain_graph = module, Obstacle.OTHER_GRAPH if self._kept else Obstacle.NOT_NEXT
@@ -69,7 +77,7 @@ class Reporter(TorchDispatchMode):
         self._bytes = 0
         result = run()
         if self._bytes and node.target is not steps.convolve:
-            self._left.append(Leftover(running_layer(), _what(node), _why(node), self._bytes))
+            self._left.append(Leftover(self._layer, _what(node), _why(node), self._bytes))
         self._bytes = None
         return result
 
@@ -96,7 +104,7 @@ class Reporter(TorchDispatchMode):
         moved = bytes_moved(func, (args, kwargs), result)
         needs_values = not _NEEDS_VALUES.isdisjoint(func.tags)
         if needs_values:
-            self.reading_values.add(running_layer())
+            self.reading_values.add(self._layer)
         if self._bytes is not None:
             self._bytes += moved
             return result
@@ -115,7 +123,7 @@ class Reporter(TorchDispatchMode):
         """Note the modules whose code is running as Python. Returns the innermost one's name."""
         frames = [(module, frame) for module, frame in module_frames() if id(module) in self._names]
         if not frames:  # all is one graph, and AOTAutograd writes back the inputs that it changes
-            return ""
+            return self._root
         innermost, frame = frames[0]
         # A module that Python code calls may itself be one graph, or one of PyTorch's layers.
         is_stock = type(innermost).__module__.startswith(("torch.nn.", "cutlass_conv.nn."))
@@ -157,6 +165,8 @@ def _why(node: fx.Node) -> str:
         return Obstacle.BATCH_STATISTICS
     if is_call(node, torch.ops.aten.cat) and node.meta.get("is_near"):
         return Obstacle.UNALIGNED
+    if "is_last_pooling" in node.meta:
+        return Obstacle.LAST_POOLING
     if why := node.meta.get("why"):
         return why
     if node.meta.get("is_near"):

@@ -28,8 +28,10 @@ from cutlass_conv.nn.fusion.capturing import (
     layer_of,
     module_frames,
     through_aten,
+    with_our_convolutions,
 )
 from cutlass_conv.nn.fusion.freezing import CapturedGraph, Frozen, FrozenProgram
+from cutlass_conv.nn.fusion.weight_uses import move_weights_back
 
 # Dynamo gives up on a function after so many captures. Sizes of 0 and 1, dtypes, devices and
 # branches on sizes each need their own.
@@ -49,8 +51,10 @@ class Scalars(Enum):
 
 
 class Observer(Protocol):
-    def on_graph(self, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]) -> Any:
-        """`program` is None for a graph that has nothing to fuse."""
+    def on_graph(
+        self, root: nn.Module, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]
+    ) -> Any:
+        """`root` is the captured module. `program` is None for a graph with nothing to fuse."""
 
     def on_node(self, node: fx.Node, run: Callable[[], Any]) -> Any: ...
 
@@ -114,13 +118,20 @@ class Capture:
         except torch._dynamo.exc.TorchDynamoException as error:
             if observer or not _is_from_the_first_frame(error):
                 raise
-            failure = str(error).partition("\n")[0]
+            failure, is_from_a_view = first_line(error), "view" in str(error)
         finally:
             _thread.call = outer
+        # Code that the example did not reach may take a view of a weight.
+        if is_from_a_view and not modes and move_weights_back(module):
+            return self(module, args, kwargs, frozen, changing)
         result = self._method(module, *args, **kwargs)  # which raises the model's own error, if any
         message = f"Dynamo could not capture this call, so it ran unfused: {failure}"
         warnings.warn(message, FallbackWarning, stacklevel=4)
         return result
+
+
+def first_line(error: BaseException) -> str:
+    return str(getattr(error, "inner_exception", error)).partition("\n")[0]
 
 
 def _is_from_the_first_frame(error: BaseException) -> bool:
@@ -161,15 +172,13 @@ def _isolation() -> dict[str, Any]:
 
 def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     if not is_for_the_engine(module):
-        return partial(_run_as_it_is, module.forward)
+        return partial(_run_as_it_is, with_our_convolutions(module).forward)
     return through_aten(module, inputs, lambda aten, _: partial(_run, CapturedGraph(aten)))
 
 
 def _run_as_it_is(forward: Callable[..., Any], *inputs: Any) -> Any:
-    observer = _thread.call.observer
-    return (
-        observer.on_graph(None, inputs, partial(forward, *inputs)) if observer else forward(*inputs)
-    )
+    call, run = _thread.call, partial(forward, *inputs)
+    return call.observer.on_graph(call.module, None, inputs, run) if call.observer else run()
 
 
 def _run(graph: CapturedGraph, *inputs: Any) -> Any:
@@ -178,7 +187,9 @@ def _run(graph: CapturedGraph, *inputs: Any) -> Any:
     if not torch._C._len_torch_dispatch_stack():
         return bound.program.run(*inputs, *bound.constants)
     run = partial(_NamingLayers(bound.program.module, call).run, *inputs, *bound.constants)
-    return call.observer.on_graph(bound.program, inputs, run) if call.observer else run()
+    return (
+        call.observer.on_graph(call.module, bound.program, inputs, run) if call.observer else run()
+    )
 
 
 class _NamingLayers(fx.Interpreter):

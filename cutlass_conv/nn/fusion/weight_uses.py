@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -31,6 +32,7 @@ class WeightUses(TorchFunctionMode):
         }
         self._own_code = {name for name, layer in layers.items() if overrides_methods(type(layer))}
         self._watched, self._read_elsewhere = set(self._weights.values()), set[int]()
+        self.epsilon = 0.0  # of the coarsest type that a convolution has given
         self._running: list[str] = []
         self._reached: set[str] = set()
         for name, layer in layers.items():
@@ -44,6 +46,10 @@ class WeightUses(TorchFunctionMode):
             name for name, weight in self._weights.items() if weight not in self._read_elsewhere
         )
         return [name for name in idle if name not in self._reached]
+
+    @property
+    def convolving(self) -> set[str]:
+        return self._reached
 
     @property
     def movable(self) -> set[str]:
@@ -65,6 +71,8 @@ class WeightUses(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         read = {id(one) for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)}
+        if func in _CONVOLUTIONS and result.is_floating_point():
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
         if func in _CONVOLUTIONS and self._running:
             read.discard(self._weights[self._running[-1]])
         if any(isinstance(one, Tensor) for one in tree_leaves(result)):
@@ -83,6 +91,15 @@ def freeze_layers(model: nn.Module, movable: Collection[str]) -> None:
             weight.data = weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
             moved.add(id(weight))
         vars(layer)[FROZEN] = id(weight) in moved
+
+
+def move_weights_back(model: nn.Module) -> bool:
+    """Give the layers that `freeze_layers` has moved their contiguous weights again, if any."""
+    layers: list[Any] = [layer for layer in model.modules() if vars(layer).get(FROZEN)]
+    with torch.inference_mode(False):
+        for layer in layers:
+            layer.weight.data, vars(layer)[FROZEN] = layer.weight.data.contiguous(), False
+    return bool(layers)
 
 
 def _is_freezable(layer: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 import cutlass_conv as cc
 from cutlass_conv.nn.fusion import audit, fuse
+from cutlass_conv.nn.fusion.model import is_captured
 from cutlass_conv.tools import zoo
 from tests.nn.fusion.support import assert_same, images, with_statistics
 
@@ -59,6 +60,7 @@ def test_the_rewriting_keeps_the_answer_at_other_sizes(name, norms_left):
     assert batch_norms(model) - fused.report.count("batch norm") == norms_left
 
 
+@pytest.mark.slow
 def test_a_converted_timm_model():
     model = cc.convert(build("timm:tf_mobilenetv3_small_075"), channels_last=True)
     fused = fuse(model, images(1, 3, 64, 64))
@@ -66,12 +68,17 @@ def test_a_converted_timm_model():
     assert fused.report.count("batch norm") == batch_norms(model)
 
 
+@pytest.mark.slow
 def test_a_detector_keeps_its_python_and_fuses_the_rest():
     options = {"weights_backbone": None, "min_size": 64, "max_size": 96, "num_classes": 3}
     create = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn
     model = with_statistics(create(**options))
     fused = fuse(model, [images(3, 64, 64)])
     assert fused.report.count("batch norm") == batch_norms(model)
+    assert [name for name, one in fused.named_modules() if is_captured(one)] == [
+        "backbone",
+        "rpn.head",
+    ]
     pictures = [images(3, 70, 90), images(3, 80, 60)]
     with torch.no_grad():
         expected = model(pictures)

@@ -1,12 +1,17 @@
 """What the engine makes of the steps between convolutions, in every rank, run on PyTorch."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from cutlass_conv import FallbackWarning
 from cutlass_conv.nn.fusion import fuse
-from tests.nn.fusion.support import checked, steps
+from cutlass_conv.nn.fusion.engine import norms
+from tests.nn.fusion.support import checked, left, steps
 
 CASES = {}
 
@@ -224,3 +229,41 @@ def test_a_rounding_that_the_model_asks_for_is_kept():
     model, x = Layers(lambda m, x: m.a(x).bfloat16().float() * 3, 2).eval(), torch.randn(2, 8, 6, 5)
     result = fuse(model, x)(x) / 3
     torch.testing.assert_close(result, result.bfloat16().float())
+
+
+@pytest.mark.parametrize("make", [partial(torch.cumsum, dim=2), lambda y: y.sort().values])
+def test_a_clone_of_a_result_that_pytorch_computes_is_its_own(make):
+    model = Layers(lambda m, x: (y := make(m.a(x)), y.clone(), y * 1), 2).eval()
+    first, *others = checked(model)(torch.randn(2, 8, 6, 5))
+    assert len({t.untyped_storage().data_ptr() for t in (first, *others)}) == 3
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        partial(F.interpolate, scale_factor=0.5),
+        partial(F.interpolate, scale_factor=2.0, recompute_scale_factor=True),
+        lambda x: x[:, :, : int(x.shape[2] * 0.75)],
+        lambda x: F.pad(x, (0, 2 ** math.ceil(math.log2(x.shape[3])) - x.shape[3])),
+        lambda x: torch.cat([torch.empty(0), x], 1),
+        lambda x: torch.cat([x[:, :4], x[:, 4:2], x[:, 2:]], 1)[:, 1:9],
+    ],
+)
+def test_odd_sizes_and_parts(resize):
+    assert steps(checked(Layers(lambda m, x: m.a(resize(m.b(x))).relu(), 2).eval()))[1].endswith(
+        "relu"
+    )
+
+
+def test_a_weight_that_is_standardized_is_computed_once():
+    def wiring(m, x):
+        flat = F.batch_norm(m.a.weight.reshape(1, 8, -1) * 2, None, None, training=True)
+        return F.conv2d(x, flat.reshape_as(m.a.weight))
+
+    assert not left(checked(Layers(wiring, 2).eval()))
+
+
+def test_a_graph_that_cannot_be_rewritten_still_runs(monkeypatch):
+    monkeypatch.setattr(norms, "decompose", None)
+    with pytest.warns(FallbackWarning, match="runs unfused, since rewriting it raised TypeError"):
+        assert not steps(checked(Layers(gate, 2).eval()))

@@ -1,10 +1,12 @@
 """The fused module as an object."""
 
 import copy
+import gc
 import importlib
 import inspect
 import pickle
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -78,6 +80,21 @@ def test_a_weight_is_held_once(conv):
 def test_a_weight_that_other_code_views_keeps_its_strides():
     checked(Net(lambda m, x: m.a(x) * m.a.weight.view(-1)[5]))
     checked(Net(lambda m, x: m.a(x) + nn.functional.conv2d(x, m.a.weight, padding=1)))
+
+
+def test_a_view_of_a_weight_in_a_branch_that_the_example_does_not_take():
+    model = Net(lambda m, x: m.a(x) * (1 if len(x) == 2 else m.a.weight.view(-1)[5]))
+    assert steps(checked(model)) == [""]
+
+
+def test_a_weight_that_is_replaced_is_let_go():
+    fused = fuse(block(), x := images())
+    fused(x)
+    old = weakref.ref(fused.a.weight)
+    fused.a.weight = nn.Parameter(torch.randn(8, 8, 3, 3), requires_grad=False)
+    fused(x)
+    gc.collect()
+    assert old() is None
 
 
 def test_an_edit_of_a_weight_is_seen():

@@ -113,6 +113,12 @@ def with_a_tensor_as_a_fill_value(m, x):
     return m.inner(x) + x.new_full((x.shape[3],), m.bn.running_var[0])
 
 
+def with_a_max_norm(m, x):
+    m.a.weight.data = torch.renorm(m.a.weight.data, 2, 0, 0.1)
+    y = m.a(x)
+    return m.inner(y) if y.sum().isfinite() else y
+
+
 def on_a_float_that_changes(m, x):
     m.level = getattr(m, "level", 1.0) * 0.5
     return m.inner(x) * m.level
@@ -142,6 +148,7 @@ def on_a_float_that_changes(m, x):
         on_identity_after_dropout,
         with_a_tensor_as_a_fill_value,
         on_a_float_that_changes,
+        with_a_max_norm,
     ],
 )
 def test_python_code_keeps_its_meaning(wiring):
@@ -181,6 +188,11 @@ def test_the_report_names_the_module_that_stays_python_and_those_round_it():
     assert fused.report.kept == {"": Reason.PARENT, "inner": Reason.VALUES}
     assert [one.layer for one in fused.report.fused][:2] == ["inner.inner.a", "inner.inner.b"]
     assert steps(fused)[-1] == "batch norm add relu"
+
+
+def test_a_coarser_type_inside_the_model_is_no_reason_to_doubt_it():
+    model = Net(lambda m, x: m.inner(x.bfloat16()).float(), inner=block().bfloat16())
+    assert steps(fuse(model, images())) == BLOCK
 
 
 def test_a_wrong_rewrite_is_caught_on_the_example(monkeypatch):

@@ -101,7 +101,7 @@ def test_the_report_has_every_step_that_is_left_with_its_bytes():
         "Not fused:",
         "  other_bn: batch norm (3.9 kB): its input comes straight from no convolution",
         "  (model): softmax (3.8 kB): the epilogue does not have this function",
-        "  (model): mean (2.0 kB): the epilogue does not have this function",
+        "  (model): mean (2.0 kB): it is a last, small pooling, and not worth a build",
         "  head: addmm (152 bytes): it is not next to a convolution",
         "  b: convolution: the example does not reach it",
     ]

@@ -6,10 +6,12 @@ memory format. Sizes may be symbolic: a rewrite is made only where it holds for 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 
 from torch import fx
 
+from cutlass_conv.errors import FallbackWarning
 from cutlass_conv.nn.fusion.engine import convolutions, formats, norms, simplifying
 from cutlass_conv.nn.fusion.engine.emitting import Emitter
 from cutlass_conv.nn.fusion.engine.graph import Graph
@@ -23,7 +25,15 @@ def rewrite(
 
     `packs` suits weights that will be frozen: each gets the form that its kernel reads.
     """
-    graph = Graph(module, weights)
+    try:
+        return _rewritten(Graph(module, weights), packs, writes_slices)
+    except Exception as error:  # a fault of ours must not stop a model that works
+        message = f"a graph runs unfused, since rewriting it raised {error!r}: please report it"
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+        return Graph(module, weights)
+
+
+def _rewritten(graph: Graph, packs: bool, writes_slices: bool) -> Graph:
     convolutions.unify(graph)
     if convolutions.found_in(graph):
         formats.protect(graph)

@@ -77,9 +77,7 @@ def _take_padding(graph: Graph, node: Any) -> bool:
     extra = [number(e) + b - a for e, a, b in zip(call.output_padding, before, after, strict=True)]
     pad = call.input
     node.args = tuple(
-        call._replace(
-            input=source, padding=graph.size(node, padding), output_padding=graph.size(node, extra)
-        )
+        call._replace(input=source, padding=graph.size(padding), output_padding=graph.size(extra))
     )
     if not pad.users:
         graph.fx.erase_node(pad)
@@ -96,7 +94,12 @@ def _take_upsampling(graph: Graph, node: Any) -> None:
     if not is_call(call.input, aten.cat) or call.input.args[1] != 1 or call.groups > 1:
         return
     parts, channels = call.input.args[0], spec(call.input).shape[1]
-    if call.transposed or len(parts) != 2 or any(spec(one)[1:] != spec(node)[1:] for one in parts):
+    if (
+        call.transposed
+        or len(parts) != 2
+        or not all(map(is_image, parts))
+        or any(spec(one)[1:] != spec(node)[1:] for one in parts)
+    ):
         return
     edges = 0, spec(parts[0]).shape[1], channels
     for i in range(2):

@@ -134,11 +134,13 @@ def protect(graph: Graph) -> None:
                 order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
                 exact[node] = graph.add(user, steps.restride, node, order, False, gives=spec(node))
                 exact[node].meta["val"] = node.meta["val"]
+            else:
+                node.meta["is_claimed"] = True  # it may be a result itself
         return exact[node]
 
     for node in graph.nodes(aten.sym_size, aten.sym_stride, aten.sym_numel):
         if graph.knows(node.meta["val"]) and isinstance(
-            size := graph.size(node, node.meta["val"]), fx.Node
+            size := graph.size(node.meta["val"]), fx.Node
         ):
             graph.forward(node, size)
     for node in graph.nodes():
@@ -153,10 +155,10 @@ def finish(graph: Graph) -> None:
     for node in graph.nodes(*RESHAPES):
         if not node.meta.get("is_exact"):
             node.target = aten.reshape.default
-    claimed = graph.constants()
+    claimed = {node for node in graph.nodes() if "is_claimed" in node.meta}
     for node in graph.nodes(steps.restride):
         value = node.args[0]
-        node.update_arg(2, value in claimed or value.op == "placeholder" or is_view(value))
+        node.update_arg(2, value in claimed or value.op != "call_function" or is_view(value))
         claimed.add(value)
 
 

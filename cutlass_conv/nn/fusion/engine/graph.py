@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from cutlass_conv.nn.fusion import steps
 from cutlass_conv.nn.fusion.engine import markers
 from cutlass_conv.ops.operator import DTYPES
 
@@ -107,7 +109,7 @@ def is_view(node: Any) -> bool:
 def is_pure(node: Any) -> bool:
     """Whether its arguments decide its result, and it does nothing else."""
     if not isinstance(node.target, torch._ops.OpOverload):
-        return is_call(node, operator.getitem, *markers.ALL)
+        return is_call(node, operator.getitem, steps.restride, *markers.ALL)
     is_known = node.target.namespace == "aten" or node.target is markers.INTERPOLATE
     is_unset = "empty" in name_of(node) or not node.target._schema.returns
     return is_known and not is_unset and _UNPREDICTABLE.isdisjoint(node.target.tags)
@@ -119,7 +121,7 @@ class Graph:
         self.fx.output(self.fx.graph_copy(module.graph, {}))
         self.inputs = self.fx.find_nodes(op="placeholder")
         self._weights = {self.inputs[i] for i in weights}
-        self._symbols = {}
+        self._sizes: dict[Any, fx.Node] = {}  # by formula, and so by symbol
         for node in self.nodes():
             value = node.meta.get("val")
             is_plain = isinstance(value, Tensor) and value.layout is torch.strided
@@ -128,7 +130,7 @@ class Graph:
                     tuple(map(_settled, value.shape)), value.dtype, value.device
                 )
             elif isinstance(value, SymInt) and node.op == "placeholder":
-                self._symbols[value.node.expr] = node
+                self._sizes[value.node.expr] = node
 
     def nodes(self, *targets: Any) -> Iterator[Any]:
         """Those that call one of `targets`, or all. The graph may be edited meanwhile."""
@@ -168,22 +170,39 @@ class Graph:
             if not node.users and (is_pure(node) or is_call(node, aten.sym_size)):
                 self.fx.erase_node(node)
 
-    def size(self, at: fx.Node, value: Any) -> Any:
-        """A size, or a sequence of them, as an argument of a call before `at`."""
+    def size(self, value: Any) -> Any:
+        """A size, or a sequence of them, as an argument of a call."""
         if isinstance(value, (tuple, list)):
-            return tuple(self.size(at, one) for one in value)
+            return tuple(map(self.size, value))
         if type(value := _settled(value)) is int:
             return value
-        tracer = fx.proxy.GraphAppendingTracer(self.fx)
-        proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in self._symbols.items()}
-        with self.fx.inserting_before(at):
-            node = sympy_interp(PythonReferenceAnalysis, proxies, value.node.expr).node
-        node.meta["val"] = value
-        return node
+        if (formula := value.node.expr) not in self._sizes:
+            symbols = sorted(formula.free_symbols, key=str)
+            given = tuple(self._sizes[symbol] for symbol in symbols)
+            with self.fx.inserting_after(self.inputs[-1]):
+                self._sizes[formula] = self.fx.call_function(_evaluator(formula, symbols), given)
+            self._sizes[formula].meta["val"] = value
+        return self._sizes[formula]
 
     def knows(self, value: Any) -> bool:
         """Whether `size` can give it."""
-        return not isinstance(value, SymInt) or value.node.expr.free_symbols <= self._symbols.keys()
+        return not isinstance(value, SymInt) or value.node.expr.free_symbols <= self._sizes.keys()
+
+
+def _evaluator(formula: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
+    @lru_cache(maxsize=256)
+    def of_numbers(*values: int) -> int:
+        return int(formula.subs(dict(zip(symbols, values, strict=True))))
+
+    def size(*values: Any) -> Any:
+        if all(type(value) is int for value in values):
+            return of_numbers(*values)
+        # Another backend is tracing the graph.
+        return sympy_interp(
+            PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), formula
+        )
+
+    return size
 
 
 def _settled(size: Any) -> Any:

@@ -67,6 +67,8 @@ def decompose(graph: Graph) -> None:
         is_wanted = node in leading or not is_call(node, aten.mean) or _is_reused(source)
         if "groups" in node.meta or (is_spatial and source in near and is_wanted and spec(node)):
             _spatial_reduction(graph, measured, node)
+        elif is_spatial and source in near:
+            node.meta["is_last_pooling"] = True
     graph.prune()
 
 
@@ -81,11 +83,12 @@ class _Measured:
         own = spec(source)
         wide = own._replace(dtype=wide_type(own.dtype))
         if (source, groups) not in self._found:
-            place = graph.inputs[-1].next if source.op == "placeholder" else source.next
             gives = wide._replace(shape=(2, *own.shape[:2]))
             self._found[source, groups] = graph.add(
-                place, markers.moments, source, groups, gives=gives
+                at, markers.moments, source, groups, gives=gives
             )
+        elif at < self._found[source, groups]:
+            at.prepend(self._found[source, groups])
         gives = wide._replace(shape=own.per_image)
         return graph.add(
             at, markers.moment, self._found[source, groups], which, own.rank, gives=gives
@@ -166,7 +169,7 @@ def _spatial_reduction(graph: Graph, measured: _Measured, node: Any) -> None:
     if not is_call(node, aten.mean):
         value = measured(node, source, groups, _VARIANCE)
         if (correction := arguments(node)["correction"]) != 0:
-            count = graph.size(node, math.prod(spec(source).shape[1:]) // groups)
+            count = graph.size(math.prod(spec(source).shape[1:]) // groups)
             value = then(_corrected, value, count, 1 if correction is None else correction)
         value = then(aten.sqrt.default, value) if is_call(node, aten.std) else value
     elif (root := _squared(source)) is None or not is_image(root):
@@ -185,7 +188,7 @@ def _spatial_reduction(graph: Graph, measured: _Measured, node: Any) -> None:
             node,
             aten.reshape.default,
             value,
-            graph.size(node, own.shape),
+            graph.size(own.shape),
             gives=spec(value)._replace(shape=own.shape),
         )
     if own.dtype is not spec(value).dtype:

@@ -64,13 +64,13 @@ class Places:
             place, own = self._slice(*self._slices[result], at), spec(result)
             if spec(place).rank == own.rank:
                 return place
-            sizes = self._graph.size(at, own.shape[2:])
+            sizes = self._graph.size(own.shape[2:])
             return self._graph.add(at, aten.unflatten.int, place, 2, sizes, gives=own)
         return self.empty(at, spec(result), _is_wanted_channels_last(result))
 
     def empty(self, at: fx.Node, own: Spec, channels_last: bool = True) -> fx.Node:
         order = (0, *range(2, own.rank), 1) if channels_last else tuple(range(own.rank))
-        shape = self._graph.size(at, own.shape)
+        shape = self._graph.size(own.shape)
         return self._graph.add(at, steps.empty, shape, order, own.dtype, own.device, gives=own)
 
     def missing(self, cat: Any) -> Iterator[tuple[fx.Node, fx.Node]]:
@@ -86,7 +86,7 @@ class Places:
         return self._buffers[cat]
 
     def _slice(self, cat: Any, i: int, at: fx.Node) -> fx.Node:
-        bounds, gives = self._graph.size(at, self._edges[cat][i : i + 2]), spec(cat.args[0][i])
+        bounds, gives = self._graph.size(self._edges[cat][i : i + 2]), spec(cat.args[0][i])
         return self._graph.add(
             at, aten.slice.Tensor, self.buffer(cat, at), cat.args[1], *bounds, gives=gives
         )

@@ -140,7 +140,7 @@ def _slices_of_a_whole(parts: list[Any], axis: int) -> int | None:
         if given["dim"] != axis or any(isinstance(one, fx.Node) for one in bounds):
             break
         taken = range(spec(whole).shape[axis])[slice(*bounds)]
-        if (taken.stop, taken.step) != (end, 1):
+        if (taken.stop, taken.step) != (end, 1) or taken.start > end:
             break
         if (end := taken.start) == 0:
             return count
