@@ -88,7 +88,9 @@ def test_the_command_plans_for_each_architecture_type_and_form(asked, tmp_path):
     common = f"--bundle {tmp_path} --batch 2 --size 32"
     found = asked(f"{common} --model squeezenet1_1 --arch sm_80 --arch sm_90 --pass fprop --fused")
     assert any(name.startswith("wgmma_fprop_f16") for name in found["sm_90"])
-    assert all(name.startswith(("mma_fprop_f16", "copy_b", "pointwise_f16_max")) for name in found["sm_80"])
+    assert all(
+        name.startswith(("mma_fprop_f16", "copy_b", "pointwise_f16_max")) for name in found["sm_80"]
+    )
     found = asked(f"{common} --model test_efficientnet --arch sm_80 --dtype bf16 --dtype tf32")
     assert {"depthwise_wgrad_bf16", "depthwise_dgrad_f32", "reduce_f32_to_bf16"} <= found["sm_80"]
     assert any(name.startswith("mma_dgrad_tf32") for name in found["sm_80"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, fx
@@ -74,6 +74,9 @@ class _Bound:
 class Frozen:
     """One module's constants. Graphs for different sizes share those that are computed alike."""
 
+    # How often any module's were dropped. A CUDA graph from before that may read freed memory.
+    generation: ClassVar[int] = 0
+
     bound: dict[tuple, _Bound] = field(default_factory=dict)
     _numbers: dict[str, int] = field(default_factory=dict)  # of each distinct computation
     _values: dict[str, Any] = field(default_factory=dict)
@@ -94,9 +97,15 @@ class Frozen:
         for node in program.constants:
             if (key := name(node)) not in self._values:
                 self._values[key] = program.evaluate(node, inputs)
-        return [self._values[name(node)] for node in program.constants]
+        values = [self._values[name(node)] for node in program.constants]
+        # Another stream may be the next to read them.
+        gpus = {t.device for t in values if type(t) is Tensor and t.is_cuda}
+        for gpu in () if not gpus or torch.cuda.is_current_stream_capturing() else gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+        return values
 
     def clear(self) -> None:
+        Frozen.generation += 1
         self.bound, self._numbers, self._values = {}, {}, {}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from cutlass_conv.compat import old_names
+from cutlass_conv.nn.fusion.freezing import Frozen
 from cutlass_conv.ops.context import state
 from cutlass_conv.ops.graph_capture import capture_graph
 from cutlass_conv.ops.operator import uses_tf32
@@ -82,6 +83,7 @@ class CudaGraphCache:
             stream,
             cast,
             uses_tf32(),
+            Frozen.generation,
             *((t.shape, t.stride(), t.dtype) for t in tensors),
         )
         with self._lock:

@@ -1,4 +1,4 @@
-"""The functions that the graphs in a pickle of the first release call, by these signatures."""
+"""Folding batch norms, and all else that the first release's pickled graphs call by these names."""
 
 from __future__ import annotations
 

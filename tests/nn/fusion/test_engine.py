@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from cutlass_conv import FallbackWarning
+import cutlass_conv as cc
 from cutlass_conv.nn.fusion import fuse
 from cutlass_conv.nn.fusion.engine import norms
 from tests.nn.fusion.support import checked, left, steps
+from tests.support import few_sms, integers
 
 CASES = {}
 
@@ -144,6 +145,11 @@ def concatenated_with_itself(m, x):
     return m.wide(torch.cat([y, y], 1))
 
 
+@case(["cat", "cat"], ranks=[2])
+def heads_of_a_detector(m, x):
+    return torch.cat([m.a(x).flatten(2), m.valid(x).flatten(2)], 2)
+
+
 @case(["padding"])
 def causal_padding(m, x):
     return m.valid(F.pad(x, (1, 1) * (m.rank - 1) + (2, 0)))
@@ -217,6 +223,19 @@ def test_what_is_taken_and_what_is_left(name):
     assert [one.what for one in fused.report.unfused if one.bytes > small] == passes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_heads_write_their_parts_of_a_contiguous_result(arch):
+    model, x = Layers(heads_of_a_detector, 2).eval(), integers(2, 8, 9, 7)
+    for parameter in model.parameters():
+        parameter.data = integers(*parameter.shape)
+    expected, x = model(x), x.contiguous(memory_format=torch.channels_last)
+    with few_sms(None, arch=arch) as device, cc.trace() as ran:
+        found = fuse(model.to(device), x.to(device))(x.to(device))
+    assert torch.equal(found.cpu(), expected)
+    assert (len(ran.launches), found.is_contiguous()) == (2, True)
+
+
 def test_results_share_memory_as_the_originals_do():
     fused = checked(Layers(returned_twice, 2).eval())
     y, clone, view = fused(torch.randn(2, 8, 4, 6))
@@ -265,5 +284,7 @@ def test_a_weight_that_is_standardized_is_computed_once():
 
 def test_a_graph_that_cannot_be_rewritten_still_runs(monkeypatch):
     monkeypatch.setattr(norms, "decompose", None)
-    with pytest.warns(FallbackWarning, match="runs unfused, since rewriting it raised TypeError"):
+    with pytest.warns(
+        cc.FallbackWarning, match="runs unfused, since rewriting it raised TypeError"
+    ):
         assert not steps(checked(Layers(gate, 2).eval()))

@@ -73,6 +73,15 @@ def test_graphs_go_when_weights_may_move_and_when_there_are_too_many(captures):
     assert captures[3:] == [10] + [1] * 10
 
 
+def test_no_graph_outlives_the_constants_that_it_reads(captures):
+    fused, x = fuse(block(), images(), cuda_graph=True), images()
+    fused(x)
+    fused.bn.running_mean.add_(1)
+    fused(images(1, 8, 4, 4))  # which folds it again
+    fused(x)
+    assert captures == [1, 1, 1]
+
+
 def test_tools_see_the_calls_themselves(captures):
     fused, x = fuse(block(), images(), cuda_graph=True), images()
     with cc.trace() as ran:
