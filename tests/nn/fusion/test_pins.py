@@ -75,16 +75,16 @@ def test_pins_in_and_around_modules_that_stay_python():
 
 
 def computed_weight_and_conv1d(m, x):
-    y = m.bn(torch.conv2d(x, m.b.weight + 0 * x.mean())).relu()
+    y = m.bn(cc.conv2d(x, m.b.weight + 0 * x.mean())).relu()
     return m.line(y.flatten(2))
 
 
-def test_a_pin_reaches_convolutions_that_become_no_fused_layer():
+def test_a_pin_reaches_a_function_call_and_a_1d_layer():
     inner = Net(computed_weight_and_conv1d, line=nn.Conv1d(8, 8, 1))
     model, x = prepared(nn.Sequential(inner).eval()), half_images()
     cc.pin(model[0], PINNED)
     fused = pickle.loads(pickle.dumps(cc.fuse(model, x)))
-    assert steps(fused) == ["batch norm relu"]
+    assert steps(fused) == ["batch norm relu", ""]
     assert pins_used(fused, model, x) == [PINNED, PINNED]
     assert_same(torch.compile(fused, backend="eager"), model, x, tolerance=1e-2)
     with pytest.raises(RuntimeError):
