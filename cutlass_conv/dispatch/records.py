@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.cache import cache_folder, locked
-from cutlass_conv.planning.request import AnyTask, Request, Task
+from cutlass_conv.planning.request import AnyTask, Moments, Request, Task
 from cutlass_conv.planning.views import ALIGNMENT, View
 
 FORMAT, FORMAT_VERSION = "cutlass_conv tuning", 1
@@ -41,7 +41,7 @@ def task_key(task: AnyTask) -> str:
     if epilogue.function:
         words += f"[{epilogue.function}]", *map(_view_key, epilogue.operands)
     if task.moments:
-        words.append("moments")
+        words.append("moments" if isinstance(task.moments, Moments) else "gradient sums")
     if task.shortcut:
         words += "shortcut", _view_key(task.shortcut.x)
     return " ".join([*words, task.arithmetic.key] if task.arithmetic else words)

@@ -97,13 +97,15 @@ class Backward(Operator):
                 tasks.append(Task(Pass.FPROP, problem, dy, w, dx))
             else:
                 tasks.append(Task(Pass.DGRAD, problem, dx, w, dy))
+        db = output_view(call, "grad_bias", outputs, 2) if mask[2] else None
         if mask[1]:
             dw = output_view(call, "grad_weight", outputs, 1)
-            tasks.append(
-                Task(Pass.WGRAD, problem, *((dy, dw, x) if call.transposed else (x, dw, dy)))
-            )
-        if mask[2]:
-            tasks.append(BiasGradient(dy, output_view(call, "grad_bias", outputs, 2)))
+            if call.transposed:
+                tasks.append(Task(Pass.WGRAD, problem, dy, dw, x))
+            else:
+                tasks.append(Task(Pass.WGRAD, problem, x, dw, dy, bias_gradient=db))
+        if db:
+            tasks.append(BiasGradient(dy, db))
         return tasks
 
     def fall_back(self, call: Call) -> Sequence[Tensor | None]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from cutlass_conv.devices.base import Access, Buffer, DeviceInfo, Dim3, TensorMap
 from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.planning.cost import Work
-from cutlass_conv.planning.request import Request
+from cutlass_conv.planning.request import Request, Task
 from cutlass_conv.planning.views import View, packed_strides
 from cutlass_conv.problem import DType, round_up
 
@@ -159,6 +159,8 @@ class Draft:
         # While a task's output is measured: all the slots, and how many each piece has filled.
         self.slots: View | None = None
         self.filled: dict[tuple[int, int], int] = {}
+        # What wgrad has left for the bias gradient: partial sums, each with its part of that.
+        self.bias_sums: list[tuple[View, View]] = []
         self._workspace = request.slots
         self._stages: list[Stage] = []
         fresh = () if request.is_in_place else request.tasks
@@ -177,6 +179,18 @@ class Draft:
         self.workspace_bytes = max(self.workspace_bytes, self._free)
         self._unwritten.append(view.written())
         return view
+
+    def bias_partials(self, task: Task, rows: int, width: int, groups: int = 1) -> View | None:
+        """Room for wgrad's sums of dY, if they are wanted: a row for each split-K partition.
+
+        `width` counts any padding, which each of `groups` has at its end.
+        """
+        if (target := task.bias_gradient) is None:
+            return None
+        partials = self.temporary("partial sums", target.dtype.accumulator, (rows, width))
+        own = partials.split(1, groups).narrow(2, 0, target.count // groups)
+        self.bias_sums.append((own, target.split(0, groups)))
+        return partials
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -225,7 +239,8 @@ class Draft:
 
     def close_stage(self, name: str, route: Route, is_tuned: bool = False) -> None:
         builds = (step.kernel for step in self.steps if step.kernel.general == route.kernel)
-        kernel = next(builds, None) if route.does_arithmetic else None
+        last = self.steps[-1].kernel if self.steps else None
+        kernel = next(builds, last) if route.does_arithmetic else None
         self._stages.append(Stage(name, kernel, tuple(self.steps), tuple(self.copies), is_tuned))
         self.steps, self.copies = [], []
 

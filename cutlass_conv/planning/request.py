@@ -31,6 +31,8 @@ class Epilogue:
     # The slots of `common/moments.h`, broadcast to the output's shape, so that any piece of a task
     # knows its own. `Measuring` routes put them here.
     slots: View | None = None
+    # If the slots take `GradientSums`: which operands are the norm's input and its mean.
+    norm_operands: tuple[int, int] | None = None
 
     @property
     def is_linear(self) -> bool:
@@ -47,8 +49,28 @@ class Epilogue:
 class Moments:
     """Each channel of each image gets the mean and the variance of its group of channels."""
 
-    output: View  # 2 x N x C: the means, and then the variances
+    output: View  # 2 x N x C: the means, and then the variances. With N = 1, the whole batch's
     groups: int
+    eps: float | None = None  # if given, each variance becomes 1 / sqrt(variance + eps)
+    running: tuple[View, ...] = ()  # a batch norm's mean and unbiased variance, to be updated
+    momentum: float = 0.0
+
+
+@dataclass(frozen=True)
+class GradientSums:
+    """What a norm's backward pass needs of its output's gradient: see `merge_gradients.h`."""
+
+    output: View  # shaped as in `Moments`: the slopes, and then the offsets
+    groups: int
+    input: View  # the norm's, shaped and typed as the gradient
+    mean: View  # broadcast to that shape, as is `rstd`
+    rstd: View
+    gain: View | None = None
+    gain_gradient: View | None = None
+    bias_gradient: View | None = None
+
+
+Statistics = Moments | GradientSums
 
 
 @dataclass(frozen=True)
@@ -84,8 +106,10 @@ class Task:
     arithmetic: FamilyArithmetic | None = None
     # If `w` is the first channels of this filter, whose others are zeros.
     padded_w: View | None = None
-    moments: Moments | None = None  # of the output
+    moments: Statistics | None = None  # of the output
     shortcut: Shortcut | None = None
+    # A later task's output, for which wgrad may sum `y` on the way: see `Draft.bias_partials`.
+    bias_gradient: View | None = None
 
     @property
     def name(self) -> str:
@@ -153,6 +177,7 @@ class Task:
             w=self.w.narrow(0, start * k, count * k),
             y=self.y.narrow(-1, start * k, count * k),
             epilogue=replace(self.epilogue, scale=scale, bias=bias),
+            bias_gradient=self.bias_gradient and written(self.bias_gradient),
         ).map_beside_output(written)
 
 
@@ -180,11 +205,22 @@ class LayoutCopy(_Transfer):
 
 
 @dataclass(frozen=True)
-class Measurement(_Transfer):
-    """`output` is the moments of `source`, as in `Moments`."""
+class Measurement:
+    """The statistics of a tensor, in a pass of their own."""
 
-    groups: int = 1
+    source: View
+    moments: Statistics
+    arithmetic: FamilyArithmetic | None = None
+
     name = "moments"
+
+    @property
+    def output(self) -> View:
+        return self.moments.output
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return (self.output,)
 
 
 class Sampling(Enum):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +28,17 @@ def pieces(task: Task, max_bytes: int) -> Iterator[Task]:
     step = ceil_div(extent, span // max_bytes + 1)
     for start in range(0, extent, step):
         yield from pieces(_piece(task, axis, start, min(step, extent - start)), max_bytes)
+
+
+def with_partials(
+    parts: Iterable[Task], counts: Iterable[int], partials: View, bias: View | None
+) -> Iterator[Task]:
+    """The pieces of a wgrad, each writing so many rows of the filter's and the bias's sums."""
+    first = 0
+    for part, count in zip(parts, counts, strict=True):
+        own = bias and bias.narrow(0, first, count)
+        yield replace(part, w=partials.narrow(0, first, count), bias_gradient=own)
+        first += count
 
 
 def has_far_frames(task: Task, max_bytes: int) -> bool:

@@ -39,7 +39,8 @@ def test_gradcheck_and_gradgradcheck(device, function, x, w, k, options):
 
 def passes(ran):
     found = {kind for kind in ("dgrad", "wgrad") for name in kernels(ran) if kind in name}
-    return found | ({"bias"} if "reduce_f16_to_f32" in kernels(ran) else set())
+    sums = kernels(ran).count("reduce_f32_to_f16")  # wgrad ends with one, and so does the bias
+    return found | ({"bias"} if sums > ("wgrad" in found) else set())
 
 
 @pytest.mark.parametrize("mask", list(itertools.product([False, True], repeat=3))[1:], ids=str)

@@ -5,7 +5,8 @@
 //
 // on a run of sums in `values[0]`, and gets a run for each output in `values`. `load(i, run)` must
 // fill `run` with operand `i` at the same elements. `round_run` then rounds each result, once.
-// If `kMeasures`, the family also takes the first output's moments: see `moments.h`.
+// If `kMeasures`, the family also takes the first output's moments: see `moments.h`. If that output
+// `kIsGradient`, it takes `GradientSums` instead, with the whole operand `kNormInput` and `mean`.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -77,7 +78,8 @@ struct FunctorBase {
   using Element = Output;
   using Sum = std::conditional_t<std::is_same_v<Element, double>, double, float>;
   using Math = Pointwise<Sum, sizeof(Element) == 2>;
-  static constexpr bool kIsGeneral = false, kMeasures = false;
+  static constexpr bool kIsGeneral = false, kMeasures = false, kIsGradient = false;
+  static constexpr int kNormInput = -1;
   static constexpr int kOperands = sizeof...(Operands);
   static constexpr int kSlots = kOperands ? kOperands : 1;  // C++ has no empty arrays
   using Arguments = EpilogueArguments<Sum, kSlots, kConstants ? kConstants : 1>;
@@ -135,8 +137,16 @@ struct CompiledEpilogue : FunctorBase<Element, Expression::kConstants, Operands.
   using Sum = typename Base::Sum;
   static constexpr int kOutputs = Expression::kOutputs, kReluOutputs = Expression::kReluOutputs;
   static constexpr bool kMeasures = Expression::kMeasures;
+  static constexpr int kNormInput = Expression::kNormInput;
+  static constexpr bool kIsGradient = kNormInput >= 0;
 
-  static CUTLASS_CONV_DEVICE bool is_given(const Operand&) { return true; }
+  static CUTLASS_CONV_DEVICE Sum mean(const typename Base::Arguments& args, int image,
+                                      int channel) {
+    if constexpr (kIsGradient) {
+      return Base::template element<Expression::kNormMean>(args, {image}, channel);
+    }
+    return 0;
+  }
 
   template <int kCount, class Load>
   static CUTLASS_CONV_DEVICE void apply(const typename Base::Arguments& args,

@@ -32,6 +32,7 @@ class Functor:
     expression: Expression
     operands: tuple[str, ...]
     measures: bool  # it takes the first output's moments
+    norm_operands: tuple[int, ...]  # or its `GradientSums`, with these two
     label: str = field(compare=False)  # the end of its kernels' names
     # The same with no assumption about a user's operands, whose shapes may follow the input's.
     portable: Functor | None = field(default=None, compare=False)
@@ -50,7 +51,7 @@ class Functor:
                 results[i], relu_outputs = last[1], relu_outputs | 1 << i
 
         lines = [f"out[{i}] = {in_cxx(result)};" for i, result in enumerate(results)]
-        needed = set(results)
+        needed, (norm_input, mean) = set(results), self.norm_operands or (-1, -1)
         for i, (name, *given) in reversed(list(enumerate(statements))):
             if f"v{i}" in needed:
                 lines.insert(0, f"const T v{i} = Math::{name}({', '.join(map(in_cxx, given))});")
@@ -61,6 +62,7 @@ class Functor:
                 f"  static constexpr int kConstants = {self.expression.count('c')};",
                 f"  static constexpr int kOutputs = {len(results)}, kReluOutputs = {relu_outputs};",
                 f"  static constexpr bool kMeasures = {str(self.measures).lower()};",
+                f"  static constexpr int kNormInput = {norm_input}, kNormMean = {mean};",
                 "",
                 "  template <class Math, class T>",
                 "  static CUTLASS_CONV_DEVICE void evaluate(T y, const T* t, const T* c, T* out) {",
@@ -185,9 +187,13 @@ def functor_for(epilogue: Epilogue, element: DType, has_whole: bool = True) -> F
 
     residual = epilogue.residual and (WHOLE if has_whole else _strided(epilogue.residual))
     head = _has_scale_and_bias(epilogue), residual, epilogue.activation, epilogue.function
-    measures = epilogue.slots is not None
-    portable = _functor(*head, measures, tuple(map(_strided, epilogue.operands)), None)
-    return _functor(*head, measures, tuple(map(access, epilogue.operands)), portable)
+    norm = epilogue.norm_operands or ()
+    measures = epilogue.slots is not None, norm
+    any_shape = (
+        WHOLE if (i,) == norm[:1] else _strided(v) for i, v in enumerate(epilogue.operands)
+    )
+    portable = _functor(*head, *measures, tuple(any_shape), None)
+    return _functor(*head, *measures, tuple(map(access, epilogue.operands)), portable)
 
 
 def specialize(draft: Draft, kernel: S, functor: Functor | None) -> S:
@@ -221,6 +227,11 @@ def operand_views(kernel: EpilogueSpec, epilogue: Epilogue) -> list[View | None]
 def whole_operands(kernel: EpilogueSpec, epilogue: Epilogue) -> list[View]:
     pairs = zip(operand_views(kernel, epilogue), kernel.operands, strict=True)
     return [view for view, access in pairs if view and access == WHOLE]
+
+
+def norm_input(task: Task) -> View | None:
+    """The operand that `GradientSums` multiply the output with."""
+    return task.epilogue.norm_operands and task.epilogue.operands[task.epilogue.norm_operands[0]]
 
 
 def epilogue_fields(kernel: EpilogueSpec, task: Task, slots: Fields | None = None) -> Fields:
@@ -258,6 +269,7 @@ def _functor(
     activation: Activation,
     function: Expression | None,
     measures: bool,
+    norm_operands: tuple[int, ...],
     accesses: tuple[str, ...],
     portable: Functor | None,
 ) -> Functor:
@@ -271,12 +283,13 @@ def _functor(
         slope = ["c0"] * (activation is Activation.LEAKY_RELU)
         expression = expression.then(apply(activation.value, "y", *slope))
         label += f"_{activation.value}"
+    norm = tuple(len(operands) + i for i in norm_operands)
     if function:
         expression, operands = expression.then(function), [*operands, *accesses]
     if function or measures or residual not in (None, WHOLE):
-        text = f"{expression} {operands}" + " measures" * measures
+        text = f"{expression} {operands}" + " measures" * measures + f" {norm}" * bool(norm)
         label = "_fn" + hashlib.sha256(text.encode()).hexdigest()[:12]
-    return Functor(expression, tuple(operands), measures, label, portable)
+    return Functor(expression, tuple(operands), measures, norm, label, portable)
 
 
 def in_cxx(value: str) -> str:

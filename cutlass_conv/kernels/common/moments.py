@@ -48,14 +48,28 @@ def slots_for_tiles(pixels: int, rows: int, images: int) -> int:
     return ceil_div(latest + pixels, rows)
 
 
-def claim_slots(draft: Draft, task: Task, each: int, phases: int = 1) -> Claim:
-    """For a launch that fills `each` slots for each of its images and phases, if it measures."""
+def claim_for_tiles(
+    draft: Draft, task: Task, pixels: int, rows: int, phases: int = 1, spare: int = 0
+) -> Claim:
+    """For `measure_tile`, with so many pixels in each image and phase."""
     if (piece := task.epilogue.slots) is None:
         return Claim()
+    images = piece.shape[0]
+    if not piece.strides[0]:
+        piece, pixels, images = piece.narrow(0, 0, 1), pixels * images, 1
+    return _claim(draft, piece, slots_for_tiles(pixels, rows, images) + spare, phases)
+
+
+def claim_slots(draft: Draft, task: Task, each: int) -> Claim:
+    """For a launch that fills `each` slots for each of its images, if it measures."""
+    return _claim(draft, task.epilogue.slots, each, 1) if task.epilogue.slots else Claim()
+
+
+def _claim(draft: Draft, piece: View, each: int, phases: int) -> Claim:
     assert draft.slots is not None
     (_, capacity, pitch), size = draft.slots.shape, piece.dtype.size
     image, first = divmod((piece.offset - draft.slots.offset) // size, capacity * pitch)
-    # A 2D kernel may take the frames of one image for images.
+    # The kernel's images may be measured as one: a batch norm's, or the frames of a volume.
     images, frames = (piece.shape[0], 1) if piece.strides[0] else (1, piece.shape[0])
     start = draft.filled.get((piece.offset, images), 0)
     if (end := start + each * phases * frames) > capacity:

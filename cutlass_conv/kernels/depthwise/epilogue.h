@@ -32,16 +32,22 @@ class RowEpilogue {
   const int channel_;  // this lane's first
   Sum per_channel_[Functor::kSlots][S::kPack];
   // Of all that this lane has written, if the functor measures.
-  mutable ShiftedSums<Sum> measured_[S::kPack];
+  mutable std::conditional_t<Functor::kIsGradient, GradientSums<Sum>, ShiftedSums<Sum>>
+      measured_[S::kPack];
   mutable int count_ = 0;
 
-  CUTLASS_CONV_DEVICE void measure(const Run& run) const {
+  CUTLASS_CONV_DEVICE void measure(const Run& run, const Sum* norm_input, int image) const {
     Sum values[S::kPack];
     widen_run<Element, S::kPack>(run, values);
 #pragma unroll
     for (int e = 0; e < S::kPack; ++e) {
-      if (count_ == 0) measured_[e] = ShiftedSums<Sum>::around(values[e]);
-      measured_[e].add(values[e]);
+      if constexpr (Functor::kIsGradient) {
+        if (count_ == 0) measured_[e] = {Functor::mean(args_, image, channel_ + e), 0, 0};
+        measured_[e].add(values[e], norm_input[e]);
+      } else {
+        if (count_ == 0) measured_[e] = ShiftedSums<Sum>::around(values[e]);
+        measured_[e].add(values[e]);
+      }
     }
     ++count_;
   }
@@ -56,7 +62,7 @@ class RowEpilogue {
              (first + pixel * step * uint32_t(t.w));
     };
 
-    Sum values[Functor::kOutputs][kPerRun * S::kPack];
+    Sum values[Functor::kOutputs][kPerRun * S::kPack], norm_input[kPerRun * S::kPack];
 #pragma unroll
     for (int i = 0; i < kPerRun * S::kPack; ++i) values[0][i] = sums[i];
     Functor::apply(args_, values, [&](auto i, Sum* run) {
@@ -74,6 +80,7 @@ class RowEpilogue {
           load_if(exists(pixel), address(args_.operands[i], pixel), loaded);
           widen_run<Element, S::kPack>(loaded, run + value);
         }
+        if constexpr (i == Functor::kNormInput) norm_input[value] = run[value];
       }
     });
     for_each<Functor::kOutputs>([&](auto i) {
@@ -81,7 +88,9 @@ class RowEpilogue {
       for (int pixel = 0; pixel < kPerRun; ++pixel) {
         const Run run = round_run<Functor, i, S::kPack>(values[i] + pixel * S::kPack);
         store_if(exists(pixel), address(i ? args_.second_output : target_.tensor, pixel), run);
-        if (Functor::kMeasures && i == 0 && exists(pixel)) measure(run);
+        if (Functor::kMeasures && i == 0 && exists(pixel)) {
+          measure(run, norm_input + pixel * S::kPack, at.n);
+        }
       }
     });
   }
@@ -111,7 +120,7 @@ class RowEpilogue {
   CUTLASS_CONV_DEVICE void put_moments(int image, int slot) const {
 #pragma unroll
     for (int e = 0; e < S::kPack; ++e) {
-      args_.moments.put(image, slot, channel_ + e, measured_[e].moments(count_, 1 / Sum(count_)));
+      args_.moments.put(image, slot, channel_ + e, count_, measured_[e].for_slot(count_));
     }
   }
 };

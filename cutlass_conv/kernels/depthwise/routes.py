@@ -18,7 +18,7 @@ from cutlass_conv.planning.cost import FMA_UNITS, Work, peak_macs, sm_fill, touc
 from cutlass_conv.planning.flattening import flattened, kernel_problem
 from cutlass_conv.planning.plan import Draft, Fields, Route
 from cutlass_conv.planning.request import AnyTask, Task
-from cutlass_conv.planning.splitting import pieces
+from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Axis, Pass, round_up
 
@@ -103,21 +103,22 @@ class DepthwiseRoute(Route):
         whole = _widest_across(flattened(replace(task, x=x, y=y), self.kernel.rank))
         parts = list(pieces(whole, draft.options.max_bytes))
         choices = [best_tiling(self.kernel, part.problem, draft.info) for part in parts]
-        shape = (sum(choice.partitions for choice in choices), *whole.w.shape[1:-1], y.shape[-1])
-        partials, first = draft.temporary("partial sums", problem.dtype.accumulator, shape), 0
-        for part, choice in zip(parts, choices, strict=True):
-            self._launch_wgrad(
-                draft, replace(part, w=partials.narrow(0, first, choice.partitions)), choice
-            )
-            first += choice.partitions
+        counts = [choice.partitions for choice in choices]
+        rows, w = sum(counts), whole.w
+        shape = (rows, *w.shape[1:-1], y.shape[-1])
+        partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
+        bias = draft.bias_partials(task, rows, y.shape[-1])
+        for part, choice in zip(with_partials(parts, counts, partials, bias), choices, strict=True):
+            self._launch_wgrad(draft, part, choice)
         partition, *taps, k = partials.strides
-        draft.sum(partials.restrided((first, *whole.w.shape), (partition, k, *taps, 0)), whole.w)
+        draft.sum(partials.restrided((rows, *w.shape), (partition, k, *taps, 0)), w)
 
     def _launch_wgrad(self, draft: Draft, task: Task, choice: Choice) -> None:
         """`task.w` is the partial sums."""
         tiling, frames = choice.tiling, three_axes(task.problem.axes)[0]
         rows, columns = tiling.rows.chunk, tiling.columns.chunk
         fields = {
+            "chunks": choice.chunks,
             "tiles": tiling.tiles,
             "partitions": choice.partitions,
             "multiplier": task.problem.k_per_group,
@@ -130,6 +131,7 @@ class DepthwiseRoute(Route):
                 task.y, frames_of(Axis(frames.out, frames.out, 1), task.kind)
             ),
             "partials": written_tensor(task.w),
+            "bias": task.bias_gradient and written_tensor(task.bias_gradient),
         }
         self._launch(draft, task, choice, fields)
 

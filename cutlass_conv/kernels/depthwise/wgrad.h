@@ -27,6 +27,7 @@ struct Wgrad {
     Divisor slabs, frame_taps;
     Side rows, columns;
     int64_t strips;  // in a tile
+    int64_t chunks;  // of the filter, over all its axes
     int64_t tiles, partitions;
     Divisor multiplier;
     Cut row_cut, column_cut;
@@ -34,6 +35,7 @@ struct Wgrad {
     int64_t warps;    // that share a patch
     Window<Element> x, dy;
     Tensor partials;  // partitions, T, R, S, K
+    Tensor bias;      // the sums of dY, as partitions by K, if it has data
   };
 
   // One axis of a warp's patch: `taps` of them from `tap` on, in one phase of the chunk.
@@ -163,12 +165,43 @@ struct Wgrad {
     }
   }
 
+  static CUTLASS_CONV_DEVICE void add_gradient(const Params& p, Sums& total, int gradient,
+                                               int height) {
+#pragma unroll 1
+    for (int row = 0; row < height; ++row) {
+      Sums dy[kStripColumns];
+      S::read(dy, gradient + row * int(p.dy.pitch));
+#pragma unroll
+      for (int i = 0; i < kStripColumns * S::kPack; ++i) {
+        total.at[i % S::kPack] += dy[i / S::kPack].at[i % S::kPack];
+      }
+    }
+  }
+
+  static CUTLASS_CONV_DEVICE void write_bias(const Params& p, Sums own, int channel,
+                                             int partition) {
+    shared_at<Sums>(threadIdx.x * sizeof(Sums)) = own;
+    __syncthreads();
+    if (threadIdx.x < S::kChannels && channel + threadIdx.x < p.dy.channels) {
+      Sum total = 0;
+#pragma unroll
+      for (int team = 0; team < S::kTeams; ++team) {
+        total += shared_at<Sum>(team * S::kSumBytes + threadIdx.x * sizeof(Sum));
+      }
+      static_cast<Sum*>(p.bias.data)[partition * p.bias.n + channel + threadIdx.x] = total;
+    }
+    __syncthreads();
+  }
+
   static CUTLASS_CONV_DEVICE void run(const Params& p) {
     int partition = blockIdx.x, warp = threadIdx.x / 32, patch = p.patches.divmod(warp);
     const int channel = p.slabs.divmod(partition) * S::kChannels;
+    const int chunks = partition, is_first_patch = patch == 0;
     const Span s = span(p.columns, p.column_cut, partition, patch);
     const Span r = span(p.rows, p.row_cut, partition, patch);
     const int frame_tap = kRank == 3 ? p.frame_taps.divmod(partition) : 0;
+    // Every chunk of the filter meets all of dY, so the first one sums it.
+    const bool sums_bias = p.bias.data && chunks == partition * int(p.chunks);
     const bool is_active = warp < int(p.warps) && r.taps > 0 && s.taps > 0;
     const int team = is_active ? warp * kTeamsInWarp + threadIdx.x % 32 / S::kLanes : int(p.strips);
     const int lane_byte = threadIdx.x % S::kLanes * S::kLaneBytes;
@@ -178,6 +211,7 @@ struct Wgrad {
 #pragma unroll 1
     for (bool is_careful = false;; is_careful = true) {
       PatchSums sums = {};
+      Sums bias = {};
 #pragma unroll 1
       for (int tile = partition; tile < int(p.tiles); tile += int(p.partitions)) {
         int digits = tile;
@@ -194,6 +228,9 @@ struct Wgrad {
           const int x = lane_byte + p.x.byte(p.x.rows.index(row, r.phase) + r.tap,
                                              p.x.columns.index(column, s.phase) + s.tap);
           const int i = p.dy.rows.index(row, 0), j = p.dy.columns.index(column, 0);
+          if (sums_bias && is_first_patch) {
+            add_gradient(p, bias, p.dy.byte(i, j) + lane_byte, height);
+          }
           if (is_careful) {
             add_pixels(p, sums, x, i, j, r.taps, s.taps, height);
           } else {
@@ -208,8 +245,9 @@ struct Wgrad {
       for (int t = 0; t < kPatchTaps * S::kPack; ++t) {
         has_nan |= isnan(sums[t / S::kPack / kMostTaps][t / S::kPack % kMostTaps].at[t % S::kPack]);
       }
-      if (!__syncthreads_or(has_nan && !is_careful))
-        return write(p, sums, frame_tap, r, s, channel, partition);
+      if (__syncthreads_or(has_nan && !is_careful)) continue;
+      if (sums_bias) write_bias(p, bias, channel, partition);
+      return write(p, sums, frame_tap, r, s, channel, partition);
     }
   }
 };

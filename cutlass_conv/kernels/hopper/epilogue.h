@@ -1,7 +1,9 @@
-// The epilogues of the Hopper kernels. Each warpgroup writes its own sums, with no help from the
-// other. Of every 8 columns and 64 rows, `wgmma` leaves thread t four sums: columns 2 * (t % 4) and
-// the next, of row t / 32 * 16 + t % 32 / 4 and then of the row 8 below it.
+// The epilogue of Hopper's fprop and dgrad. Each warpgroup writes its own sums, with no help from
+// the other. Of every 8 columns and 64 rows, `wgmma` leaves thread t four sums: columns 2 * (t % 4)
+// and the next, of row t / 32 * 16 + t % 32 / 4 and then of the row 8 below it.
 #pragma once
+
+#include <algorithm>
 
 #include "cute/arch/copy_sm75.hpp"
 #include "cute/arch/copy_sm90.hpp"
@@ -15,7 +17,7 @@ namespace cutlass_conv::hopper {
 template <class Pixels, class Epilogue>
 struct PixelStores {
   TensorMap outputs[2];
-  TensorMap residual;  // the functor's first whole operand
+  TensorMap wholes[3];  // the functor's first two whole operands, and then a norm's input
   Pixels pixels;
   int64_t channels;  // less any padding
   // If it has data, threads write this in place of TMA. It is for NCHW, at any alignment.
@@ -24,10 +26,11 @@ struct PixelStores {
   Epilogue epilogue;
 };
 
-// fprop and dgrad. Results leave through `kSlots` buffers of one subtile for each output, from
-// which TMA stores them at any pixel strides and clips them. A residual arrives in the buffer that
-// its result will leave by. A step is the subtiles between two barriers: all of a tile's if they
-// have room, and else half as many as there are slots, so that one step's stores overlap the next.
+// Results leave through `kSlots` buffers of one subtile for each output, from
+// which TMA stores them at any pixel strides and clips them. Two whole operands arrive in the
+// buffers that results will leave by, and a norm's input in one of its own. A step is the subtiles
+// between two barriers: all of a tile's if they have room, and else half as many as there are
+// slots, so that one step's stores overlap the next.
 //
 // A warpgroup has `kRows` rows, in subtiles that start `kRowStep` rows apart.
 template <class Functor, class Pixels, int kRows, int kRowStep, int kColumns, int kSlots,
@@ -48,18 +51,27 @@ class PixelEpilogue {
   static constexpr int kRun = Functor::kOperands <= 3 ? kValues : 8;
   static_assert(kSubtiles % kSlots == 0, "every tile starts at the first slot");
 
-  static constexpr int residual_index() {
-    int index = 0;
-    while (index < Functor::kOperands && !Functor::count(Access::kWhole, index + 1)) ++index;
-    return index;
+  // How many of the first operands are whole, and not a norm's input.
+  static constexpr int wholes(int among) {
+    return Functor::count(Access::kWhole, among) -
+           (Functor::kIsGradient && Functor::kNormInput < among);
   }
-  static constexpr int kResidual = residual_index();
+  // As `buffers_of` in `spec.py` has them.
+  static constexpr int kWholes = std::min(2, wholes(Functor::kOperands));
+  static constexpr int kBuffers = std::max(kOutputs, kWholes) + Functor::kIsGradient;
+  // Where an operand arrives, or -1 if threads have to load it.
+  template <int kIndex>
+  static constexpr int kBufferOf =
+      kIndex == Functor::kNormInput ? kBuffers - 1
+      : Functor::template kAccess<kIndex> == Access::kWhole && wholes(kIndex) < kWholes
+          ? wholes(kIndex)
+          : -1;
 
  public:
   using Params = PixelStores<Pixels, typename Functor::Arguments>;
 
   struct Storage {
-    alignas(16) char buffers[kGroups][kSlots][kOutputs][kSubtileBytes];
+    alignas(16) char buffers[kGroups][kSlots][kBuffers][kSubtileBytes];
     float vectors[kGroups][kVectors ? kVectors : 1][kStepColumns];  // of the step in hand
     cutlass::arch::ClusterTransactionBarrier arrived[kGroups][kInFlight];
   };
@@ -78,10 +90,10 @@ class PixelEpilogue {
   // Asks for what the epilogue will read, so that the mainloop hides the latency.
   template <class Loads>
   CUTLASS_CONV_DEVICE void begin(const Loads&, Tile tile) {
-    if (has_residual() && thread_ == 0) {
+    if (has_wholes() && thread_ == 0) {
       cute::tma_store_wait<0>();
 #pragma unroll
-      for (int step = 0; step < kInFlight; ++step) fetch_residual(tile, step);
+      for (int step = 0; step < kInFlight; ++step) fetch_wholes(tile, step);
     }
     int channels[kHeld];
 #pragma unroll
@@ -101,10 +113,10 @@ class PixelEpilogue {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       share_vectors(step);
-      // A residual was fetched only once its buffers were free.
-      if (!has_residual() && thread_ == 0) cute::tma_store_wait<kInFlight - 1>();
+      // Operands were fetched only once their buffers were free.
+      if (!has_wholes() && thread_ == 0) cute::tma_store_wait<kInFlight - 1>();
       synchronize();
-      if (has_residual()) {
+      if (has_wholes()) {
         shared_.arrived[group_][step % kInFlight].wait((phase_ + step / kInFlight) % 2);
       }
 #pragma unroll
@@ -118,7 +130,7 @@ class PixelEpilogue {
       if (Functor::kIsGeneral && p_.planar.data) {
 #pragma unroll 1
         for (int i = step * kPerStep; i < (step + 1) * kPerStep; ++i) write_planes(tile, i);
-        if (has_residual()) synchronize();  // the next one may then land
+        if (has_wholes()) synchronize();  // the next ones may then land
       } else if (thread_ == 0) {
 #pragma unroll
         for (int i = step * kPerStep * kOutputs; i < (step + 1) * kPerStep * kOutputs; ++i) {
@@ -132,14 +144,14 @@ class PixelEpilogue {
       if constexpr (Functor::kMeasures) {
 #pragma unroll 1
         for (int i = step * kPerStep; i < (step + 1) * kPerStep; ++i) measure(tile, i);
-        if (has_residual()) {  // the next one may then land
+        if (has_wholes()) {  // the next ones may then land
           cute::tma_store_fence();
           synchronize();
         }
       }
-      if (has_residual() && step + kInFlight < kSteps && thread_ == 0) {
+      if (has_wholes() && step + kInFlight < kSteps && thread_ == 0) {
         cute::tma_store_wait<0>();
-        fetch_residual(tile, step + kInFlight);
+        fetch_wholes(tile, step + kInFlight);
       }
     }
     phase_ ^= kSteps / kInFlight % 2;
@@ -154,15 +166,13 @@ class PixelEpilogue {
   const Params& p_;
   Storage& shared_;
   const int group_, thread_;
-  uint32_t phase_ = 0;  // of the residual's barriers, at the start of a tile
+  uint32_t phase_ = 0;  // of the operands' barriers, at the start of a tile
   // Each per-channel operand, at column `thread_` of the tile and every 128th after it.
   float held_[kVectors ? kVectors : 1][kHeld];
 
-  CUTLASS_CONV_DEVICE bool has_residual() const {
-    if constexpr (kResidual < Functor::kOperands) {
-      return Functor::is_given(p_.epilogue.operands[kResidual]);
-    }
-    return false;
+  CUTLASS_CONV_DEVICE bool has_wholes() const {
+    if constexpr (Functor::kIsGeneral) return Functor::is_given(p_.epilogue.operands[2]);
+    return kWholes || Functor::kIsGradient;
   }
   CUTLASS_CONV_DEVICE void synchronize() const {
     cutlass::arch::NamedBarrier::sync(kGroupThreads, uint32_t(group_));
@@ -179,13 +189,18 @@ class PixelEpilogue {
     return shared_.buffers[group_][subtile % kSlots][output];
   }
 
-  CUTLASS_CONV_DEVICE void fetch_residual(Tile tile, int step) {
+  CUTLASS_CONV_DEVICE void fetch_wholes(Tile tile, int step) {
     auto& arrived = shared_.arrived[group_][step % kInFlight];
-    arrived.arrive_and_expect_tx(kPerStep * kSubtileBytes);
+    arrived.arrive_and_expect_tx(kPerStep * (kWholes + Functor::kIsGradient) * kSubtileBytes);
 #pragma unroll
     for (int subtile = step * kPerStep; subtile < (step + 1) * kPerStep; ++subtile) {
-      const Landing to{buffer(subtile), reinterpret_cast<uint64_t*>(&arrived)};
-      Pixels::load(p_.residual, to, tile.column + column(subtile), pixel(tile, subtile));
+      auto fetch = [&](int whole, int into) {
+        const Landing to{buffer(subtile, into), reinterpret_cast<uint64_t*>(&arrived)};
+        Pixels::load(p_.wholes[whole], to, tile.column + column(subtile), pixel(tile, subtile));
+      };
+#pragma unroll
+      for (int i = 0; i < kWholes; ++i) fetch(i, i);
+      if constexpr (Functor::kIsGradient) fetch(2, kBuffers - 1);
     }
   }
 
@@ -219,11 +234,17 @@ class PixelEpilogue {
     const TileRows rows{tile.row + subtile % kDown * kRowStep, pixel(tile, subtile).n,
                         p_.pixels.per_image(), int(p_.pixels.images)};
     const int channel = tile.column + column(subtile) + word * kCount;
-    measure_tile<kSubtileRows, 8, kCount, 2>(
-        p_.epilogue.moments, rows, channel, int(p_.channels), [&](int row, float* values) {
-          const auto run = swizzled<Packed<Element, kCount>>(buffer(subtile), row, word * 4);
-          widen_run<Element, kCount>(run, values);
-        });
+    auto load = [&](int from, int row, float* values) {
+      const auto run = swizzled<Packed<Element, kCount>>(buffer(subtile, from), row, word * 4);
+      widen_run<Element, kCount>(run, values);
+    };
+    measure_tile<kSubtileRows, 8, kCount, 2, Functor::kIsGradient>(
+        p_.epilogue.moments, rows, channel, int(p_.channels),
+        [&](int row, float* values) {
+          load(0, row, values);
+          if constexpr (Functor::kIsGradient) load(kBuffers - 1, row, values + kCount);
+        },
+        [&](int image, int channel) { return Functor::mean(p_.epilogue, image, channel); });
   }
 
   // Of each 16 columns, the four that one thread has go side by side, for one 16-byte read.
@@ -268,7 +289,7 @@ class PixelEpilogue {
           reinterpret_cast<Vector<float, 4>&>(shared_.vectors[group_][kVector][place]);
 #pragma unroll
       for (int e = 0; e < 8; ++e) values[e] = four.at[e / 4 * 2 + e % 2];
-    } else if constexpr (kIndex != kResidual) {
+    } else if constexpr (kBufferOf<kIndex> < 0) {
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         const Pixel at = pixel(tile, subtile, own_row(e));
@@ -278,12 +299,14 @@ class PixelEpilogue {
       }
     } else if constexpr (sizeof(Element) == 2) {
       Packed<Element, 8> run;
-      cute::SM75_U32x4_LDSM_N::copy(matrix_row(buffer(subtile), i), run.at[0], run.at[1], run.at[2],
-                                    run.at[3]);
+      cute::SM75_U32x4_LDSM_N::copy(matrix_row(buffer(subtile, kBufferOf<kIndex>), i), run.at[0],
+                                    run.at[1], run.at[2], run.at[3]);
       widen_run<Element, 8>(run, values);
     } else {
 #pragma unroll
-      for (int e = 0; e < 8; e += 2) widen_run<float, 2>(pair(buffer(subtile), i + e), values + e);
+      for (int e = 0; e < 8; e += 2) {
+        widen_run<float, 2>(pair(buffer(subtile, kBufferOf<kIndex>), i + e), values + e);
+      }
     }
   }
 
@@ -318,71 +341,6 @@ class PixelEpilogue {
   // Values `i` and `i + 1` in a subtile of fp32.
   CUTLASS_CONV_DEVICE Vector<float, 2>& pair(char* buffer, int i) const {
     return swizzled<Vector<float, 2>>(buffer, own_row(i), own_column(i) * 4);
-  }
-};
-
-struct WgradStores {
-  float* partials;
-  int64_t pitch, partition_stride;
-};
-
-// wgrad. Each partition has an fp32 matrix of its own, which the reduce kernel adds up in a fixed
-// order. Four threads fill a 32-byte sector between them, so the sums go straight from the
-// registers.
-template <int kRows, int kRowStep, int kColumns>
-class WgradEpilogue {
- public:
-  using Params = WgradStores;
-
-  struct Storage {};
-
-  static CUTLASS_CONV_DEVICE void initialize(const Params&, Storage&) {}
-
-  CUTLASS_CONV_DEVICE WgradEpilogue(const Params& p, Storage&, int, int thread)
-      : p_(p), thread_(thread) {}
-
-  template <class Loads>
-  CUTLASS_CONV_DEVICE void begin(const Loads&, Tile) {}
-
-  template <class Loads, class Sums>
-  CUTLASS_CONV_DEVICE void write(const Loads& loads, Tile tile, const Sums& sums) {
-    float* matrix = p_.partials + tile.partition * p_.partition_stride + thread_ % 4 * 2;
-    const int first_row = thread_ / 32 * 16 + thread_ % 32 / 4;
-#pragma unroll
-    for (int m = 0; m < kRows; m += kSubtileRows) {
-      const Span rows = span(loads.rows, tile.row + m / kSubtileRows * kRowStep);
-#pragma unroll
-      for (int n = 0; n < kColumns; n += kSubtileRows) {
-        const Span columns = span(loads.columns, tile.column + n);
-        float* corner = matrix + (rows.first + first_row) * p_.pitch + columns.first;
-#pragma unroll
-        for (int i = 0; i < kSubtileRows / 2; i += 2) {
-          const int row = i % 4 * 4, column = i / 4 * 8;
-          const int at = (m / kSubtileRows * kColumns + n) / 2 + i;
-          // For a plain store the compiler splits some of the pairs, and so their sectors.
-          if (first_row + row < rows.count && column < columns.count) {
-            __stwb(reinterpret_cast<float2*>(corner + row * p_.pitch + column),
-                   make_float2(sums(at), sums(at + 1)));
-          }
-        }
-      }
-    }
-  }
-
-  CUTLASS_CONV_DEVICE void finish() {}
-
- private:
-  const Params& p_;
-  const int thread_;
-
-  // A subtile's place in the matrix, and how many channels its tap has left: a multiple of 8.
-  struct Span {
-    int first, count;
-  };
-
-  static CUTLASS_CONV_DEVICE Span span(const Side& side, int start) {
-    const auto [channel, tap] = side.subtile(start);
-    return {tap * int(side.channels) + channel, int(side.channels) - channel};
   }
 };
 

@@ -11,10 +11,12 @@
 #include "cutlass/arch/reg_reconfig.h"
 #include "cutlass/conv/collective/collective_builder.hpp"
 #include "common/entry.h"
+#include "hopper/bias.h"
 #include "hopper/loaders.h"
 #include "hopper/epilogue.h"
 #include "hopper/mainloop.h"
 #include "hopper/split_k.h"
+#include "hopper/wgrad_epilogue.h"
 
 namespace cutlass_conv::hopper {
 
@@ -51,10 +53,13 @@ struct Persistent : SetsUpEarly {
   using Operator = cutlass::conv::Operator;
 
   static constexpr Operator kPass = Collective::DispatchPolicy::ConvOp;
-  // As `HopperSpec` has these two.
+  static constexpr bool kIsWgrad = kPass == Operator::kWgrad;
+  // As `HopperSpec` has it.
   static constexpr bool kMayBePlanar =
-      kRank == 2 && sizeof(Element) == 2 && (Functor::kIsGeneral || kPass == Operator::kWgrad);
-  static constexpr bool kMaySplit = !kIsCooperative && kPass != Operator::kWgrad;
+      kRank == 2 && sizeof(Element) == 2 && (Functor::kIsGeneral || kIsWgrad);
+  static constexpr bool kMaySplit = !kIsCooperative || kIsWgrad;
+  // The type of wgrad's operands, as CUDA's headers name it.
+  using Half = cute::conditional_t<std::is_same_v<Element, cutlass::half_t>, __half, __nv_bfloat16>;
   using Loop = Mainloop<Collective, kGroupsPerTile, kMayBePlanar>;
   static constexpr int kRows = Loop::kRows, kColumns = Loop::kColumns;
   // Warpgroups that share a tile take its subtiles of rows alternately.
@@ -65,12 +70,12 @@ struct Persistent : SetsUpEarly {
   static_assert(Collective::TmaTransactionBytes == (kRows + kColumns) * kRowBytes);
 
   template <class ForWgrad, class ForOthers>
-  using ByPass = cute::conditional_t<kPass == Operator::kWgrad, ForWgrad, ForOthers>;
+  using ByPass = cute::conditional_t<kIsWgrad, ForWgrad, ForOthers>;
   using Loader =
       ByPass<WgradLoader<kRank, kRows, kColumns, kMayBePlanar>,
              PixelLoader<Element, kRank, kRows, kColumns, kPass == Operator::kDgrad, kMayBePlanar>>;
   using Epilogue =
-      ByPass<WgradEpilogue<kGroupRows, kRowStep, kColumns>,
+      ByPass<WgradEpilogue<Half, kGroupRows, kRowStep, kColumns>,
              PixelEpilogue<Functor, PixelsInOrder<kRank>, kGroupRows, kRowStep, kColumns, kSlots>>;
   using Params = PersistentParams<typename Loader::Params, typename Epilogue::Params>;
 
@@ -125,6 +130,37 @@ struct Persistent : SetsUpEarly {
     pipeline.producer_tail(state);
   }
 
+  static CUTLASS_CONV_DEVICE void sum_bias(const Params& p, Storage& shared) {
+    const Schedule& schedule = p.schedule;
+    const bool is_b = p.stores.bias.is_along_columns;
+    const int all = is_b ? p.loads.columns.channels : p.loads.rows.channels;
+    const int lane = threadIdx.x % 32;
+    State state;
+    for (int work_tile = schedule.cluster_size.quotient(blockIdx.x);
+         work_tile < int(schedule.work_tiles); work_tile += int(schedule.clusters)) {
+      const Tile tile = tile_at(schedule, work_tile);
+      const int first = is_b ? tile.column : tile.row;
+      const bool is_first = (is_b ? tile.row : tile.column) == 0;
+      const int channels = is_first ? min(all - first, is_b ? kColumns : kRows) : 0;
+      BiasSums<Half, std::max(kRows, kColumns) / kSubtileRows> sums;
+#pragma unroll 1
+      for (int left = schedule.iterations; left > 0; --left, ++state) {
+        const int index = state.index();
+        const char* stage =
+            is_b ? Loop::stage_b(shared.stages, index) : Loop::stage_a(shared.stages, index);
+        shared.pipeline.full_barrier_[index].wait(state.phase());
+        if (kMayBePlanar && schedule.is_planar) {
+          sums.template add<true>(stage, channels);
+        } else {
+          sums.template add<false>(stage, channels);
+        }
+        __syncwarp();
+        shared.pipeline.empty_barrier_[index].arrive(lane, lane < int(schedule.cluster_size.value));
+      }
+      sums.write(p.stores.bias.data + tile.partition * all + first, channels);
+    }
+  }
+
   static CUTLASS_CONV_DEVICE void consume(const Params& p, Storage& shared, Pipeline pipeline,
                                           OrderBarrier& order, int group) {
     const Schedule& schedule = p.schedule;
@@ -153,10 +189,16 @@ struct Persistent : SetsUpEarly {
       state.advance(kTilesAtOnce * iterations);
 
       if constexpr (kMaySplit) {
-        static_assert(kRows * kColumns * sizeof(float) <= sizeof(shared.stages));
-        if (splits_sum(schedule)) {
-          gather_sums<kRows * kColumns / kGroupThreads>(&sums(0), &shared.stages,
-                                                        schedule.cluster_size.value, thread);
+        constexpr int kCount = kGroupRows * kColumns / kGroupThreads;
+        const int blocks = schedule.cluster_size.value;
+        float* room = reinterpret_cast<float*>(&shared.stages) + half * kGroupRows * kColumns;
+        if constexpr (!kIsWgrad) {
+          static_assert(kRows * kColumns * sizeof(float) <= sizeof(shared.stages));
+          if (splits_sum(schedule)) gather_sums<kCount>(&sums(0), room, blocks, thread);
+        } else if (splits_sum(schedule)) {
+          return scatter_sums<kCount>(&sums(0), room, blocks, thread, [&](int run, auto totals) {
+            epilogue.write_run(p.loads, tile, run, totals);
+          });
         }
       }
       if (writes) epilogue.write(p.loads, tile, sums);
@@ -178,6 +220,10 @@ struct Persistent : SetsUpEarly {
     roles.role =
         is_producer ? Pipeline::ThreadCategory::Producer : Pipeline::ThreadCategory::Consumer;
     roles.num_consumers = kGroupsPerTile * kGroupThreads;
+    bool sums_bias = false;
+    if constexpr (kIsWgrad) sums_bias = p.stores.bias.data;
+    // That warp signals each block once. In a cluster the pipeline counts warpgroups, not threads.
+    if (sums_bias) roles.num_consumers += p.schedule.cluster_size.value > 1 ? kGroupThreads : 1;
     Pipeline pipeline(shared.pipeline, roles,
                       cute::make_shape(int(p.schedule.cluster_size.value), cute::_1{}, cute::_1{}));
     OrderBarrier order(shared.order, {uint32_t(group), kGroupThreads});
@@ -187,12 +233,15 @@ struct Persistent : SetsUpEarly {
     if (is_producer) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) produce(p, shared, pipeline);
+      if constexpr (kIsWgrad) {
+        if (warp == 1 && sums_bias) sum_bias(p, shared);
+      }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(p, shared, pipeline, order, group);
     }
-    // A cluster that splits a sum has just one tile, which is the first consumer's.
-    if (splits_sum(p.schedule) && group != 0) await_gathering();
+    // A cluster that splits a sum has just one tile, which only the first consumer may have.
+    if (splits_sum(p.schedule) && (is_producer || group >= kGroupsPerTile)) await_sums<kIsWgrad>();
   }
 };
 

@@ -5,25 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 from cutlass_conv.devices.base import Buffer
 from cutlass_conv.generator.arch import WARP
 from cutlass_conv.kernels.common.arguments import three_axes, written_tensor
-from cutlass_conv.kernels.common.functor import EpilogueSpec, epilogue_fields, whole_operands
-from cutlass_conv.kernels.common.moments import Claim, claim_slots, slots_for_tiles
+from cutlass_conv.kernels.common.functor import (
+    EpilogueSpec,
+    epilogue_fields,
+    norm_input,
+    whole_operands,
+)
+from cutlass_conv.kernels.common.moments import Claim, claim_for_tiles
 from cutlass_conv.kernels.hopper.spec import ROW_BYTES, SUBTILE_ROWS
 from cutlass_conv.kernels.hopper.tensor_maps import Window, filter_map, im2col_map, tiled_map
 from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic, epilogue_traffic
-from cutlass_conv.planning.cost import pixel_bytes, planar_bytes, unpadded_share
+from cutlass_conv.planning.cost import SECTOR_BYTES, pixel_bytes, planar_bytes, unpadded_share
 from cutlass_conv.planning.plan import Declined, Draft, Fields, Mapped
 from cutlass_conv.planning.planar import as_planes, can_write
 from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.staging import staged_outputs
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import Axis, Pass, ceil_div
+from cutlass_conv.problem import Axis, DType, Pass, ceil_div, round_up
 
-_WGRAD_STORE = 2  # instructions for each sum, rounded from the machine code
+# Instructions for each sum of wgrad, rounded from the machine code: to partial sums, and the filter.
+_WGRAD_STORE, _FILTER_STORE = 2, 5
 
 
 def wgrad_extent(task: Task, is_transposed: bool) -> tuple[int, int]:
@@ -69,7 +74,7 @@ def launch_pixels(draft: Draft, tiling: Tiling, task: Task) -> None:
         "taps_h": taps(rows),
         "taps_d": taps(frames),
     }
-    claim = claim_slots(draft, task, slots_for_tiles(gemm.m // problem.n, SUBTILE_ROWS, problem.n))
+    claim = claim_for_tiles(draft, task, gemm.m // problem.n, SUBTILE_ROWS)
     stores = store_fields(kernel, task, {**pixels, "images": problem.n}, subtiles, claim.fields)
     if gemm.is_planar:  # each image is one row
         stores = {**stores, "planar": {**stores["planar"], "w": output.pixel_stride}}
@@ -105,12 +110,14 @@ def store_fields(
     slots: Fields | None = None,
 ) -> Fields:
     """Those of `PixelStores`. Threads write an output that TMA cannot."""
-    output, whole = task.output, whole_operands(kernel, task.epilogue)
+    output, others = task.output, whole_operands(kernel, task.epilogue)
+    if last := norm_input(task):
+        others.remove(last)
     is_planar = not output.is_aligned(output.dtype.vector)
     maps = [] if is_planar else [subtiles(view, view.written()) for view in task.outputs]
     return {
         "outputs": [*maps, None, None][:2],
-        "residual": subtiles(whole[0], whole[0].read()) if whole else None,
+        "wholes": [v and subtiles(v, v.read()) for v in (*[*others, None, None][:2], last)],
         "pixels": pixels,
         "channels": task.problem.k if task.kind is Pass.FPROP else task.problem.c,
         "planar": written_tensor(output) if is_planar else None,
@@ -119,30 +126,40 @@ def store_fields(
     }
 
 
-def launch_wgrad(
-    draft: Draft, tiling: Tiling, task: Task, partials: View, is_transposed: bool
-) -> None:
-    """`partials` is packed, and holds a matrix for each split-K partition."""
-    problem, partitions = task.problem, partials.shape[0]
+def launch_wgrad(draft: Draft, tiling: Tiling, task: Task, is_transposed: bool = False) -> None:
+    """`task.w` is the filter, or else an fp32 matrix for each split-K partition."""
+    problem, w, bias = task.problem, task.w, task.bias_gradient
     a, b = (task.y, Window.pointwise(task.y)), (task.x, Window(problem.axes))
     if is_transposed:
         a, b = b, a
     maps = [_source_map(tiling, *side, SUBTILE_ROWS) for side in (a, b)]
+    stores: Fields = {"partials": None, "pitch": 0, "partition_stride": 0, "filter": None}
+    if w.dtype is DType.F32:
+        partitions, written = w.shape[0], w.span
+        matrices = {"partials": w.written(), "pitch": w.shape[2], "partition_stride": w.strides[0]}
+        stores = {**stores, **matrices}
+    else:
+        # Four lanes store 8 adjacent channels.
+        partitions, is_paired = 1, w.is_aligned(2)
+        written = w.count * SECTOR_BYTES // (8 if is_paired else 1)
+        strides = {"k": w.strides[0], "tap": w.flat_stride(1, -2), "c": w.strides[-1]}
+        stores = {**stores, "filter": {"data": w.written(), **strides, "is_paired": is_paired}}
     fields = {
         "loads": {"a": maps[0], "b": maps[1], "rows": _side(*a), "columns": _side(*b)},
         "stores": {
-            "partials": partials.written(),
-            "pitch": partials.shape[2],
-            "partition_stride": partials.strides[0],
+            **stores,
+            "bias": bias and {"data": bias.written(), "is_along_columns": is_transposed},
         },
     }
     subtiles, is_planar = pixel_subtiles(task.y), not task.y.has_adjacent_channels
     m, n = wgrad_extent(task, is_transposed)
     each = subtiles // problem.n if is_planar else 1
-    gemm = Gemm(m, n, ceil_div(subtiles, partitions), SUBTILE_ROWS, partitions, is_planar, each)
-    stores = partitions * m * n * _WGRAD_STORE / WARP
-    traffic = Traffic(_source_bytes(*a), _source_bytes(*b), partials.span, 0, stores)
-    _launch(draft, tiling, replace(task, w=partials), fields, gemm, traffic, Claim())
+    depth = round_up(ceil_div(subtiles, partitions), tiling.cluster_size // tiling.tiles_in_cluster)
+    gemm = Gemm(m, n, depth, SUBTILE_ROWS, partitions, is_planar, each)
+    issued = partitions * m * n * (_WGRAD_STORE if w.dtype is DType.F32 else _FILTER_STORE) / WARP
+    read_again = task.y.count * task.y.dtype.size * bool(bias)
+    traffic = Traffic(_source_bytes(*a), _source_bytes(*b), written, read_again, issued)
+    _launch(draft, tiling, task, fields, gemm, traffic, Claim())
 
 
 def _source_map(tiling: Tiling, view: View, window: Window, pixels: int) -> Mapped:

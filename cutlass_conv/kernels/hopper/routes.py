@@ -21,9 +21,9 @@ from cutlass_conv.kernels.hopper.tiling import Tiling
 from cutlass_conv.planning import planar, staging
 from cutlass_conv.planning.flattening import can_flatten, flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS
-from cutlass_conv.planning.plan import Draft, Route
+from cutlass_conv.planning.plan import Declined, Draft, Route
 from cutlass_conv.planning.request import AnyTask, Task
-from cutlass_conv.planning.splitting import pieces
+from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.planning.views import View, packed_strides
 from cutlass_conv.problem import Pass, ceil_div, round_up
 
@@ -60,6 +60,9 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[
         is_transposed = tiles[1] < tiles[0] and task.w.count <= _MOST_TRANSPOSED
         for waves in (1, 2, 3):
             yield WgradRoute(kernel, size, is_transposed, waves, is_automatic=kernel in listed)
+        splits = _wgrad_splits(kernel, task, info)
+        if splits == 1 or size == 1:
+            yield DirectWgradRoute(kernel, size, splits, is_automatic=kernel in listed)
 
 
 def _splits(kernel: HopperSpec, task: Task, info: DeviceInfo) -> list[int]:
@@ -70,12 +73,21 @@ def _splits(kernel: HopperSpec, task: Task, info: DeviceInfo) -> list[int]:
     width = task.output.shape[-1]
     tiles = math.prod(Tiling(kernel, 1).grid(task.output.count // width, width))
     iterations = task.problem.taps * ceil_div(task.source.shape[-1], kernel.depth)
+    return [n for n in _fitting_splits(tiles, iterations, info) if not iterations % n]
+
+
+def _wgrad_splits(kernel: HopperSpec, task: Task, info: DeviceInfo) -> int:
+    """The most parts, which need not be equal, with none of them empty."""
+    tiles = math.prod(Tiling(kernel, 1).grid(*wgrad_extent(task, False)))
+    iterations = ceil_div(task.problem.output_pixels, SUBTILE_ROWS)
+    most = max(_fitting_splits(tiles, iterations, info) * kernel.may_split, default=1)
+    return ceil_div(iterations, ceil_div(iterations, most))
+
+
+def _fitting_splits(tiles: int, iterations: int, info: DeviceInfo) -> list[int]:
     groups, rest = divmod(info.sm_count, _GROUP_SMS)
-    return [
-        n
-        for n in range(2, min(_MOST_SPLITS, iterations // _FEWEST_ITERATIONS) + 1)
-        if not iterations % n and tiles <= groups * (_GROUP_SMS // n) + rest // n
-    ]
+    counts = range(2, min(_MOST_SPLITS, iterations // _FEWEST_ITERATIONS) + 1)
+    return [n for n in counts if tiles <= groups * (_GROUP_SMS // n) + rest // n]
 
 
 def _reads_planes(draft: Draft, kernel: HopperSpec, task: Task, *views: View) -> bool:
@@ -143,8 +155,39 @@ class SplitRoute(PixelRoute):
         return Tiling(self.kernel, self.cluster_size, splits_sum=True)
 
 
+def _wgrad_pieces(draft: Draft, kernel: HopperSpec, task: Task) -> list[Task]:
+    x, y, align = task.x, task.y, task.problem.dtype.vector
+    if x.shape[-1] % align or y.shape[-1] % align or not _reads_planes(draft, kernel, task, x, y):
+        x, y = (staging.stage_activation(draft, view, align) for view in (x, y))
+    return list(pieces(flattened(replace(task, x=x, y=y), kernel.rank), draft.options.max_bytes))
+
+
+@dataclass(frozen=True)
+class DirectWgradRoute(PixelRoute):
+    """wgrad in one launch, which stores the filter itself. Any split-K is inside a cluster."""
+
+    splits: int
+
+    @property
+    def settings(self) -> Mapping[str, int]:
+        return {**super().settings, "splits": self.splits}
+
+    def add(self, draft: Draft, task: Task) -> None:
+        w, limit = task.w, draft.options.max_bytes
+        if w.shape[-1] % w.dtype.vector or w.shape[0] % w.dtype.vector:
+            raise Declined("the kernel would store the padding too")
+        part, *others = _wgrad_pieces(draft, self.kernel, task)
+        if others or part.w.flat_stride(1, -2) is None or w.span >= limit:
+            raise Declined("one launch cannot store all of the filter")
+        bias = draft.bias_partials(task, self.splits, w.shape[0])
+        tiling = Tiling(self.kernel, self.splits, True) if self.splits > 1 else self.tiling
+        launch_wgrad(draft, tiling, replace(part, bias_gradient=bias))
+
+
 @dataclass(frozen=True)
 class WgradRoute(PixelRoute):
+    """wgrad into partial sums, which a second launch adds up."""
+
     is_transposed: bool  # X takes the tile's rows and dY its columns
     waves: int  # the reduction is split until each SM has about so many tiles
 
@@ -153,25 +196,16 @@ class WgradRoute(PixelRoute):
         return {**super().settings, "is_transposed": self.is_transposed, "waves": self.waves}
 
     def add(self, draft: Draft, task: Task) -> None:
-        problem, x, y = task.problem, task.x, task.y
-        align = problem.dtype.vector
-        if (
-            x.shape[-1] % align
-            or y.shape[-1] % align
-            or not _reads_planes(draft, self.kernel, task, x, y)
-        ):
-            x, y = (staging.stage_activation(draft, view, align) for view in (x, y))
-        whole = flattened(replace(task, x=x, y=y), self.kernel.rank)
-        parts = list(pieces(whole, draft.options.max_bytes))
+        problem, parts = task.problem, _wgrad_pieces(draft, self.kernel, task)
         splits = self._splits(parts[0], draft.info)
 
-        k, c = y.shape[-1], x.shape[-1]
+        k, c = parts[0].y.shape[-1], parts[0].x.shape[-1]
         matrix = (problem.taps * c, k) if self.is_transposed else (k, problem.taps * c)
         shape = (len(parts) * splits, *matrix)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        for i, part in enumerate(parts):
-            own = partials.narrow(0, i * splits, splits)
-            launch_wgrad(draft, self.tiling, part, own, self.is_transposed)
+        bias = draft.bias_partials(task, shape[0], k)
+        for part in with_partials(parts, [splits] * len(parts), partials, bias):
+            launch_wgrad(draft, self.tiling, part, self.is_transposed)
         draft.sum(self._as_filters(partials, task.w, k, c), task.w)
 
     def _splits(self, task: Task, info: DeviceInfo) -> int:

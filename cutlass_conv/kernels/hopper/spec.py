@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from cutlass_conv.generator.arch import ARCHS, Arch
-from cutlass_conv.kernels.common.functor import PER_CHANNEL, EpilogueSpec
+from cutlass_conv.kernels.common.functor import PER_CHANNEL, WHOLE, EpilogueSpec
 from cutlass_conv.problem import DType, Pass, ceil_div
 
 # All that TMA moves is made of subtiles: see `hopper/tiles.h`.
@@ -45,9 +45,16 @@ _TILES: dict[DType, dict[Pass, tuple[Tile, ...]]] = {
 }
 
 
+def buffers_of(kernel: EpilogueSpec) -> int:
+    """The buffers that one subtile takes in `epilogue.h`, for its outputs and whole operands."""
+    has_norm_input = bool(kernel.functor and kernel.functor.norm_operands)
+    wholes = min(2, kernel.operands.count(WHOLE) - has_norm_input)
+    return max(kernel.outputs, wholes) + has_norm_input
+
+
 @dataclass(frozen=True)
 class HopperSpec(EpilogueSpec):
-    """Clusters, and the width of the last tile, are up to each launch. wgrad writes fp32."""
+    """Clusters, and the width of the last tile, are up to each launch."""
 
     tile: Tile
     most_stages: int | None = None  # by default as many as fit
@@ -77,7 +84,9 @@ class HopperSpec(EpilogueSpec):
     @property
     def may_split(self) -> bool:
         """Whether the blocks of a cluster can split the sum of one tile."""
-        return not self.tile.is_cooperative and self.kind is not Pass.WGRAD
+        if self.kind is not Pass.WGRAD:
+            return not self.tile.is_cooperative
+        return self.tile.m * self.tile.n * DType.F32.size <= self.stages * self._stage_bytes
 
     @property
     def parameters(self) -> tuple[str, str]:
@@ -90,8 +99,14 @@ class HopperSpec(EpilogueSpec):
         """Subtiles that each consumer's epilogue has buffers for. A large tile needs the room."""
         if self.kind is Pass.WGRAD:
             return 0
-        most = (2 if self.tile.is_cooperative else 4) // self.outputs
+        is_shared = buffers_of(self) > 1
+        most = (2 if self.tile.is_cooperative else 4) // (1 + is_shared)
         return max(n for n in range(1, most + 1) if self._subtiles % n == 0)
+
+    @property
+    def refills(self) -> int:
+        """How often a consumer has to wait for a buffer, in order to fetch a whole operand."""
+        return self._subtiles // self.slots - 1
 
     @property
     def stages(self) -> int:
@@ -143,7 +158,7 @@ class HopperSpec(EpilogueSpec):
         """The epilogue's buffers, and its per-channel operands for one step: see `epilogue.h`."""
         if self.kind is Pass.WGRAD:
             return _BARRIER_BYTES
-        buffers = self.slots * self.outputs * SUBTILE_ROWS * ROW_BYTES
+        buffers = self.slots * buffers_of(self) * SUBTILE_ROWS * ROW_BYTES
         step = self.slots if self.slots == self._subtiles else max(1, self.slots // 2)
         columns = ceil_div(step, self._down) * self.depth
         vectors = max(1, self.operands.count(PER_CHANNEL)) * columns * DType.F32.size

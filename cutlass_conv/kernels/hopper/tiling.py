@@ -18,7 +18,7 @@ from cutlass_conv.kernels.hopper.spec import ROW_BYTES, SUBTILE_ROWS, HopperSpec
 from cutlass_conv.planning import cost
 from cutlass_conv.planning.plan import Fields
 from cutlass_conv.planning.request import Task
-from cutlass_conv.problem import DType, ceil_div, round_up
+from cutlass_conv.problem import DType, Pass, ceil_div, round_up
 
 STEPS = 4  # of `wgmma` in an iteration of the mainloop
 # Instructions that a warp issues, rounded from the f16 kernels' machine code.
@@ -118,9 +118,15 @@ class Tiling:
         rate, serial = cost.peak_macs(kernel.dtype, info), 0.0
         if tile.is_cooperative:  # the tensor cores idle during the epilogue
             idle = traffic.instructions / cost.ISSUES_PER_CLOCK
-            idle += tiles * size * _RESIDUAL_CLOCKS * bool(whole_operands(kernel, task.epilogue))
+            if whole_operands(kernel, task.epilogue):
+                idle += tiles * size * _RESIDUAL_CLOCKS * max(1, kernel.refills)
             rate = macs / (macs / rate + idle / (info.arch.clock_ghz * 1e9 * info.sm_count))
-        if self.splits_sum:
+        if self.splits_sum and task.kind is Pass.WGRAD:  # each block writes a tile, and reads one
+            moved = tile.m * tile.n * DType.F32.size
+            shared += 2 * tiles * size * moved
+            serial = 3 * _CLUSTER_BARRIER_CLOCKS + moved / cost.WAVEFRONT_BYTES
+            serial += moved / cost.SM_BYTES_PER_CLOCK
+        elif self.splits_sum:
             gathered = (size - 1) * tile.m * tile.n * DType.F32.size
             shared += 2 * tiles * gathered
             serial = 2 * _CLUSTER_BARRIER_CLOCKS + gathered / cost.SM_BYTES_PER_CLOCK

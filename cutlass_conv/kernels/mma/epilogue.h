@@ -40,9 +40,12 @@ CUTLASS_DEVICE Pixel pixel_at(const GemmOutput& out, const Phase& phase, int row
 
 // Measures a tile that the block has written, and that is still in L2. A lane takes 16 bytes of a
 // row, and its neighbour the rest of the sector.
-template <class Element, class Tile, int kRank, int kWarps, class Sum, class Block>
-CUTLASS_DEVICE void measure_written(const GemmOutput& out, const Slots<Sum>& slots,
+template <class Functor, class Tile, int kRank, int kWarps, class Block>
+CUTLASS_DEVICE void measure_written(const GemmOutput& out, const typename Functor::Arguments& args,
                                     const Block& block, int warp) {
+  using Element = typename Functor::Element;
+  using Sum = typename Functor::Sum;
+  const Slots<Sum>& slots = args.moments;
   constexpr int kWidth = 16 / sizeof(Element);
   const Phase& phase = block.phase;
   const int pixels = int(out.frames.value) * int(out.rows[phase.is_short_h].value) *
@@ -55,15 +58,22 @@ CUTLASS_DEVICE void measure_written(const GemmOutput& out, const Slots<Sum>& slo
 #pragma unroll 1
   for (int start = block.column + warp * 2 * kWidth; start < end; start += kWarps * 2 * kWidth) {
     const int column = start + threadIdx.x % 2 * kWidth;
-    const Element* from = static_cast<const Element*>(out.tensor.data) +
-                          block.group * out.group_stride + min(column, end - kWidth);
-    measure_tile<Tile::kM, 2, kWidth, 1>(
-        slots, rows, first + column, first + end, [&](int row, Sum* values) {
-          Packed<Element, kWidth> run;
-          load_if(true, from + pixel_at<kRank>(out, phase, block.row + row).offset(out.tensor),
-                  run);
-          widen_run<Element, kWidth>(run, values);
-        });
+    auto load = [&](const auto& t, Pixel at, Sum* values) {
+      const Element* from = static_cast<const Element*>(t.data) + first + min(column, end - kWidth);
+      Packed<Element, kWidth> run;
+      load_if(true, from + at.offset(t), run);
+      widen_run<Element, kWidth>(run, values);
+    };
+    measure_tile<Tile::kM, 2, kWidth, 1, Functor::kIsGradient>(
+        slots, rows, first + column, first + end,
+        [&](int row, Sum* values) {
+          const Pixel at = pixel_at<kRank>(out, phase, block.row + row);
+          load(out.tensor, at, values);
+          if constexpr (Functor::kIsGradient) {
+            load(args.operands[Functor::kNormInput], at, values + kWidth);
+          }
+        },
+        [&](int image, int channel) { return Functor::mean(args, image, channel); });
   }
 }
 

@@ -11,6 +11,7 @@
 #include "cutlass/conv/kernel/default_conv2d_dgrad.h"
 #include "cutlass/conv/kernel/default_conv2d_fprop.h"
 #include "cutlass/conv/kernel/default_conv2d_wgrad.h"
+#include "mma/bias.h"
 #include "mma/diagonal_tile.h"
 #include "common/entry.h"
 #include "mma/planar_epilogue.h"
@@ -29,6 +30,7 @@ struct GemmArguments {
   Divisor tiles_n, groups, partitions;
   int64_t iterations;  // of the mainloop, for each tap in a strided dgrad
   GemmOutput output;
+  float* bias;  // in wgrad, if not null: the sums of dY, by partition and channel
   Epilogue epilogue;
 };
 
@@ -45,13 +47,16 @@ struct ImplicitGemm {
   using Problem = typename IteratorA::ConvProblemSize;
 
   static constexpr int kThreads = Stock::kThreadCount, kRank = IteratorA::kConvDim;
+  static constexpr int kWarpRows = Tile::kM / Mma::WarpCount::kM;
   static constexpr bool kIsWgrad = Stock::kConvolutionalOperator == Operator::kWgrad;
   static constexpr bool kIsStridedDgrad =
       kRank == 2 && Stock::kConvolutionalOperator == Operator::kDgrad &&
       Stock::kStrideSupport == cutlass::conv::StrideSupport::kStrided;
-  static constexpr bool kWritesPlanar =
-      Functor::kIsGeneral && !kIsStridedDgrad &&
+  static constexpr bool kUsesTensorCores =
       std::is_same_v<typename Stock::OperatorClass, cutlass::arch::OpClassTensorOp>;
+  // As `ImplicitGemmSpec` has these two.
+  static constexpr bool kWritesPlanar = Functor::kIsGeneral && !kIsStridedDgrad && kUsesTensorCores;
+  static constexpr bool kMaySumBias = kIsWgrad && kUsesTensorCores && Mma::kStages > 2;
 
   struct Params {
     Arguments args;
@@ -135,6 +140,26 @@ struct ImplicitGemm {
     return block;
   }
 
+  // A mainloop of its own, so that a block with no share in the bias runs CUTLASS's as it is.
+  static CUTLASS_DEVICE void multiply_and_sum_bias(const Params& params, IteratorA a, IteratorB b,
+                                                   typename Mma::FragmentC& sums, int warp) {
+    using Loop = typename WithRowSums<Mma>::Type;
+    using Product = typename Loop::Operator;
+    using Warps = typename Mma::WarpCount;
+    const Arguments& args = params.args;
+    auto both = Product::start(locate(params).column / Tile::kN * Warps::kN + warp / Warps::kM,
+                               int(args.tiles_n.value) * Warps::kN);
+    Loop loop(*dynamic_shared<typename Loop::SharedStorage>(), threadIdx.x, warp, threadIdx.x % 32);
+    loop(args.iterations, both, a, b, both);
+#pragma unroll
+    for (int i = 0; i < Product::kFirst; ++i) sums[i] = both[i];
+
+    const Block block = locate(params);
+    const int row = block.row + warp % Warps::kM * kWarpRows;
+    const int group = block.partition * int(args.groups.value) + block.group;
+    Product::write(both, args.bias + group * args.k + row, int(args.k) - row);
+  }
+
   static CUTLASS_DEVICE void run(const Params& params) {
     const Arguments& args = params.args;
     const auto& problem = params.problem;
@@ -144,6 +169,11 @@ struct ImplicitGemm {
     typename Mma::FragmentC sums;
     sums.clear();
     auto multiply = [&](int iterations, IteratorA iterator_a, IteratorB iterator_b) {
+      if constexpr (kMaySumBias) {
+        if (args.bias && locate(params).column / Tile::kN * Mma::WarpCount::kN < kWarpRows / 16) {
+          return multiply_and_sum_bias(params, iterator_a, iterator_b, sums, warp);
+        }
+      }
       Mma mma(shared.main_loop, thread, warp, lane);
       mma(iterations, sums, iterator_a, iterator_b, sums);
     };
@@ -170,8 +200,7 @@ struct ImplicitGemm {
     block = locate(params);
     write(args, sums, block, thread, warp);
     if constexpr (Functor::kMeasures) {
-      measure_written<typename Functor::Element, Tile, kRank, kThreads / 32>(
-          args.output, args.epilogue.moments, block, warp);
+      measure_written<Functor, Tile, kRank, kThreads / 32>(args.output, args.epilogue, block, warp);
     }
   }
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.kernels.common.arguments import read_tensor, tensor, three_axes, written_tensor
-from cutlass_conv.kernels.common.functor import epilogue_fields, whole_operands
-from cutlass_conv.kernels.common.moments import claim_slots, slots_for_tiles
+from cutlass_conv.kernels.common.functor import epilogue_fields, norm_input, whole_operands
+from cutlass_conv.kernels.common.moments import claim_for_tiles
 from cutlass_conv.kernels.mma.spec import ImplicitGemmSpec, Iterator, alignment
 from cutlass_conv.kernels.mma.work import work_of
 from cutlass_conv.planning.cost import Work
@@ -49,6 +49,7 @@ def pixel_launch(draft: Draft, kernel: ImplicitGemmSpec, task: Task) -> Launch:
         "b_group": problem.k_per_group * task.w.strides[0],
         "partitions": math.prod(steps),
         "iterations": iterations,
+        "bias": None,
         "output": {
             "tensor": written_tensor(output),
             "images": problem.n,
@@ -70,21 +71,24 @@ def pixel_launch(draft: Draft, kernel: ImplicitGemmSpec, task: Task) -> Launch:
         return arguments, blocks, work
 
     sides = output.shape[1:-1]
-    if not output.split(-1, problem.groups).is_aligned(output.dtype.vector):
+    measured = filter(None, (output, norm_input(task)))
+    if not all(v.split(-1, problem.groups).is_aligned(v.dtype.vector) for v in measured):
         raise Declined("the kernel reads its tile back in runs of 16 bytes")
     if any(map(operator.lt, sides, steps)):
         raise Declined("a phase with no pixels would leave its slots unwritten")
     # The images of a shorter phase may start anywhere in a tile.
-    is_even = not any(map(operator.mod, sides, steps))
-    each = slots_for_tiles(pixels // problem.n, kernel.tile.m, problem.n) + (not is_even)
-    claim = claim_slots(draft, task, each, math.prod(steps))
-    work = replace(work, l2_bytes=work.l2_bytes + output.count * output.dtype.size)
+    spare = any(map(operator.mod, sides, steps))
+    claim = claim_for_tiles(
+        draft, task, pixels // problem.n, kernel.tile.m, math.prod(steps), spare
+    )
+    reread = output.count * output.dtype.size * (1 + bool(norm_input(task)))
+    work = replace(work, l2_bytes=work.l2_bytes + reread)
     epilogue = epilogue_fields(kernel, task, claim.fields)
     return {**arguments, "epilogue": epilogue}, blocks, claim.added_to(work)
 
 
 def wgrad_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Launch:
-    """`task.w` has the partial sums: a filter for each split-K partition."""
+    """`task.w` has the partial sums: a filter for each split-K partition. So has the bias."""
     problem, partitions = task.problem, task.w.shape[0]
     k, width = problem.k_per_group, problem.taps * problem.c_per_group
     iterations = ceil_div(problem.output_pixels, partitions * kernel.tile.k)
@@ -95,6 +99,7 @@ def wgrad_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Laun
         "b_group": problem.c_per_group,
         "partitions": partitions,
         "iterations": iterations,
+        "bias": task.bias_gradient and task.bias_gradient.written(),
         "output": {
             "tensor": tensor(task.w.written(), n=width),
             "images": k,

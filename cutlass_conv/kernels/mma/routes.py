@@ -20,7 +20,7 @@ from cutlass_conv.planning.flattening import flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS, groups_per_tile
 from cutlass_conv.planning.plan import Declined, Draft, Route
 from cutlass_conv.planning.request import AnyTask, Task
-from cutlass_conv.planning.splitting import pieces
+from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.problem import DType, Pass, Problem, ceil_div, round_up
 
 # The optimized iterators keep one mask bit per tap of a side, and some count a filter's bits, and
@@ -163,9 +163,11 @@ class GemmRoute(Route):
         splits = max(1, most)
         shape = (len(parts) * splits, problem.k, *task.w.shape[1:-1], problem.c_per_group)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        for i, part in enumerate(parts):
+        bias = None
+        if self.kernel.may_sum_bias:
+            bias = draft.bias_partials(task, shape[0], problem.k, groups)
+        for part in with_partials(parts, [splits] * len(parts), partials, bias):
             with staging.close_frames(draft, part) as ready:
-                ready = replace(ready, w=partials.narrow(0, i * splits, splits))
                 draft.launch(self.kernel, *wgrad_launch(self.kernel, ready, draft.info))
         staging.finish_filter(draft, partials, task.w, groups, packed)
 

@@ -77,6 +77,10 @@ class ImplicitGemmSpec(EpilogueSpec):
         return self.uses_tensor_cores and self.functor is None and not self.strided
 
     @property
+    def may_sum_bias(self) -> bool:
+        return self.uses_tensor_cores and self.stages > 2
+
+    @property
     def has_flat_taps(self) -> bool:
         """Whether fprop or dgrad needs one stride that walks all the taps of a filter."""
         return self.iterator is Iterator.OPTIMIZED or (self.iterator, self.rank) == (

@@ -40,9 +40,15 @@ class CopyRoute(Route):
 
 
 class BiasRoute(Route):
-    """Blocks sum partitions of the pixels, and a second launch adds those up."""
+    """Adds up partial sums. If wgrad has left none, a launch of its own first makes them."""
 
     def add(self, draft: Draft, task: BiasGradient) -> None:
+        for partials, part in draft.bias_sums:
+            draft.sum(partials, part)
+        if not draft.bias_sums:
+            self._add_pass(draft, task)
+
+    def _add_pass(self, draft: Draft, task: BiasGradient) -> None:
         # A channels-last copy that another pass made reads faster, but is not worth making here.
         copies = (copy for key, copy in draft.staged.items() if key[:2] == (task.source, 1))
         channels = task.output.count

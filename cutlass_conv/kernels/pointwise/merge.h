@@ -2,6 +2,9 @@
 // mean and the variance of each group of channels.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include "common/entry.h"
 #include "common/moments.h"
 
@@ -13,13 +16,17 @@ struct MergeParams {
   Slots<Sum> to;  // if it has data, each part of the slots becomes one of these
   Sum* result;    // or else each channel gets its group's mean here, and its variance after that
   int64_t image_stride, variance_at;
+  int64_t inverts;  // the variance is given as 1 / sqrt(variance + eps)
+  Sum eps, momentum;
+  void* running_mean;  // a batch norm's, or null
+  void* running_variance;
   Divisor members;  // of a group
   int64_t groups;
   Divisor tiles, parts;  // digits of the block index, fastest first; the rest is the image
   int64_t lanes_log2;    // threads along the groups; the others share each group's slots
 };
 
-template <class Sum, int kThreads>
+template <class Sum, class Running, int kThreads>
 struct Merge {
   using Params = MergeParams<Sum>;
 
@@ -27,7 +34,7 @@ struct Merge {
                                                  int step) {
     const int members = p.members.value;
     auto mean_and_squares = [&](int slot, int member) {
-      return reinterpret_cast<Vector<Sum, 2>*>(p.from.at(image, slot))[group * members + member];
+      return p.from.pair(image, slot, group * members + member);
     };
     // The first slot of an image is never empty.
     auto sums = ShiftedSums<Sum>::around(mean_and_squares(0, 0).at[0]);
@@ -42,7 +49,12 @@ struct Merge {
       const Sum delta = own.at[0] - sums.pivot;
       total += count, sums.sum += count * delta, sums.squares += own.at[1] + count * delta * delta;
     }
-    return total == 0 ? Moments<Sum>{} : sums.moments(total, 1 / total);
+    return total == 0 ? Moments<Sum>{} : sums.moments(total);
+  }
+
+  static CUTLASS_CONV_DEVICE void follow(const Params& p, void* running, int channel, Sum value) {
+    Running& kept = static_cast<Running*>(running)[channel];
+    kept = Running(fma(p.momentum, value, (1 - p.momentum) * Sum(kept)));
   }
 
   static CUTLASS_CONV_DEVICE void run(const Params& p) {
@@ -69,14 +81,19 @@ struct Merge {
     if (!is_live) return;
     own = shared[lane];
     if (p.to.data) {
-      if (level == 0) p.to.put(image, part, group, own);
+      if (level == 0) p.to.put(image, part, group, own.count, {own.mean, own.squares});
       return;
     }
     const int members = p.members.value;
     Sum* result = p.result + image * p.image_stride + group * members;
+    const Sum variance = own.squares / own.count;
     for (int member = level; member < members; member += depth) {
       result[member] = own.mean;
-      result[member + p.variance_at] = own.squares / own.count;
+      result[member + p.variance_at] = p.inverts ? 1 / sqrt(variance + p.eps) : variance;
+    }
+    if (p.running_mean && level == 0) {
+      follow(p, p.running_mean, group, own.mean);
+      follow(p, p.running_variance, group, own.squares / (own.count - 1));
     }
   }
 };

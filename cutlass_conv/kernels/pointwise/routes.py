@@ -18,7 +18,7 @@ from cutlass_conv.kernels.pointwise.spec import MapSpec, MeasureSpec
 from cutlass_conv.planning import staging
 from cutlass_conv.planning.cost import Work, sm_fill
 from cutlass_conv.planning.plan import Draft, Fields, Route
-from cutlass_conv.planning.request import AnyTask, Measurement, Moments, Pointwise, Sampling
+from cutlass_conv.planning.request import AnyTask, GradientSums, Measurement, Pointwise, Sampling
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Axis, ceil_div
 
@@ -33,7 +33,7 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[
     if isinstance(task, Pointwise):
         yield MapRoute(_kernel_for(task))
     elif isinstance(task, Measurement):
-        yield MeasureRoute(MeasureSpec(task.source.dtype))
+        yield MeasureRoute(MeasureSpec(task.source.dtype, isinstance(task.moments, GradientSums)))
 
 
 def substitutes(spec: KernelSpec, arch: Arch) -> list[KernelSpec]:
@@ -45,7 +45,7 @@ def substitutes(spec: KernelSpec, arch: Arch) -> list[KernelSpec]:
 
 class MeasureRoute(Route):
     def add(self, draft: Draft, task: Measurement) -> None:
-        add_moments(draft, task.source, Moments(task.output, task.groups))
+        add_moments(draft, task.source, task.moments)
 
 
 class MapRoute(Route):

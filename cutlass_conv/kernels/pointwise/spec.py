@@ -1,4 +1,4 @@
-"""The kernels of `map.h`, `measure.h` and `merge.h`."""
+"""The kernels of `map.h`, `measure.h`, `merge.h` and `merge_gradients.h`."""
 
 from __future__ import annotations
 
@@ -94,13 +94,14 @@ class MapSpec(KernelSpec):
 @dataclass(frozen=True)
 class MeasureSpec(KernelSpec):
     dtype: DType
+    is_gradient: bool = False
 
     family = "pointwise"
     rows = 256  # the pixels that a warp takes
 
     @property
     def name(self) -> str:
-        return f"measure_{self.dtype.value}"
+        return f"measure_{'gradient_' * self.is_gradient}{self.dtype.value}"
 
     @property
     def parameters(self) -> tuple[str, str]:
@@ -115,19 +116,23 @@ class MeasureSpec(KernelSpec):
         return 2
 
     def source(self) -> str:
-        arguments = f"{CUDA_TYPES[self.dtype]}, {self.threads}, {self.rows}"
+        is_gradient = f"/*kIsGradient=*/{str(self.is_gradient).lower()}"
+        arguments = f"{CUDA_TYPES[self.dtype]}, {is_gradient}, {self.threads}, {self.rows}"
         return self._source("pointwise/measure.h", f"{_NAMESPACE}::Measure<{arguments}>")
 
 
 @dataclass(frozen=True)
 class MergeSpec(KernelSpec):
     dtype: DType
+    vectors: DType  # that of the layer's own running statistics, or of its gain
 
     family = "pointwise"
+    merges = "moments"
 
     @property
     def name(self) -> str:
-        return f"merge_moments_{self.dtype.value}"
+        suffix = f"_{self.vectors.value}" * (self.vectors is not self.dtype)
+        return f"merge_{self.merges}_{self.dtype.value}{suffix}"
 
     @property
     def parameters(self) -> tuple[str, str]:
@@ -146,5 +151,14 @@ class MergeSpec(KernelSpec):
         return self.threads * 3 * self.dtype.size
 
     def source(self) -> str:
-        arguments = f"{CUDA_TYPES[self.dtype]}, {self.threads}"
-        return self._source("pointwise/merge.h", f"{_NAMESPACE}::Merge<{arguments}>")
+        header, struct = self.parameters
+        arguments = f"{CUDA_TYPES[self.dtype]}, {CUDA_TYPES[self.vectors]}, {self.threads}"
+        return self._source(header, f"{_NAMESPACE}::{struct.partition('Params')[0]}<{arguments}>")
+
+
+class MergeGradientsSpec(MergeSpec):
+    merges = "gradients"
+
+    @property
+    def parameters(self) -> tuple[str, str]:
+        return "pointwise/merge_gradients.h", f"MergeGradientsParams<{CUDA_TYPES[self.dtype]}>"

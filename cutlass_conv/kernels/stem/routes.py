@@ -19,7 +19,7 @@ from cutlass_conv.planning.flattening import can_flatten, flattened, kernel_prob
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.plan import Declined, Draft, Fields, Route
 from cutlass_conv.planning.request import AnyTask, Task
-from cutlass_conv.planning.splitting import pieces
+from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.problem import Pass, ceil_div
 
 _MOST_PATCHES = 2**24  # the kernels number their rows in 32 bits
@@ -151,12 +151,11 @@ class StemWgradRoute(StemRoute):
         most = max(1, self._resident(shared, draft.info) // tiles)
         counts = [min(most, one.count) for one in patches]
         shape = (sum(counts), *w.shape[1:], k)
-        partials, first = draft.temporary("partial sums", problem.dtype.accumulator, shape), 0
-        for part, count in zip(parts, counts, strict=True):
-            self._launch(draft, replace(part, w=partials.narrow(0, first, count)))
-            first += count
+        partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
+        for part in with_partials(parts, counts, partials, draft.bias_partials(task, shape[0], k)):
+            self._launch(draft, part)
         partition, *strides, _ = partials.strides
-        draft.sum(partials.restrided((first, *w.shape), (partition, 1, *strides)), w)
+        draft.sum(partials.restrided((shape[0], *w.shape), (partition, 1, *strides)), w)
 
     def _launch(self, draft: Draft, task: Task) -> None:
         """`task.w` is the partial sums."""
@@ -172,6 +171,7 @@ class StemWgradRoute(StemRoute):
             "patches": patches.count,
             "partitions": partitions,
             "partials": task.w.written(),
+            "bias": task.bias_gradient and task.bias_gradient.written(),
             "filters": y.shape[-1],
         }
 

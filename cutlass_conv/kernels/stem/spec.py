@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutlass_conv.generator.arch import KIB, Arch
 from cutlass_conv.generator.spec import CUDA_TYPES
 from cutlass_conv.kernels.common.functor import PER_CHANNEL, EpilogueSpec
-from cutlass_conv.kernels.hopper.spec import ROW_BYTES, SUBTILE_ROWS
+from cutlass_conv.kernels.hopper.spec import ROW_BYTES, SUBTILE_ROWS, buffers_of
 from cutlass_conv.problem import DType, Pass, round_up
 
 SUBTILE_BYTES = SUBTILE_ROWS * ROW_BYTES
@@ -53,7 +53,7 @@ class StemSpec(EpilogueSpec):
         if self.kind is Pass.WGRAD:
             return 2 * SUBTILE_BYTES + KIB
         vectors = max(1, self.operands.count(PER_CHANNEL)) * SUBTILE_ROWS * DType.F32.size
-        return round_up(self.outputs * SUBTILE_BYTES + vectors + 16, KIB) * self.is_hopper
+        return round_up(buffers_of(self) * SUBTILE_BYTES + vectors + 16, KIB) * self.is_hopper
 
     def target(self, arch: Arch) -> str:
         return "90a" if self.is_hopper else super().target(arch)
@@ -65,7 +65,9 @@ class StemSpec(EpilogueSpec):
         unit = f"{'OnWgmma' if self.is_hopper else 'OnMmaSync'}<{CUDA_TYPES[self.dtype]}>"
         definition = f"using Unit = cutlass_conv::stem::{unit};"
         if self.kind is Pass.WGRAD:
-            kernel = f"cutlass_conv::stem::Wgrad<Unit, {self.storage_bytes}>"
+            kernel = (
+                f"cutlass_conv::stem::Wgrad<Unit, {CUDA_TYPES[self.dtype]}, {self.storage_bytes}>"
+            )
             return self._source(self.parameters[0], kernel, definition)
         kernel = f"cutlass_conv::stem::Fprop<Unit, Functor, {self.storage_bytes}>"
         return self._source_with_functor(kernel, definition)

@@ -4,6 +4,7 @@
 // multiplies: see `wgmma.h` and `mma_sync.h`.
 #pragma once
 
+#include "common/pixel_sums.h"
 #include "stem/window.h"
 
 namespace cutlass_conv::stem {
@@ -16,10 +17,11 @@ struct WgradParams {
   Divisor columns, rows;  // digits of the block index, for filters and taps; then the partition
   int64_t patches, partitions;
   float* partials;  // by partition, tap, channel and filter
+  float* bias;      // the sums of dY by partition and filter, or null
   int64_t filters;  // a multiple of 8
 };
 
-template <class Unit, int kWindowStart>
+template <class Unit, class Element, int kWindowStart>
 struct Wgrad {
   using Params = WgradParams<typename Unit::Gradient>;
   static constexpr int kTapsPerGroup = 32, kGroups = 2;
@@ -88,7 +90,8 @@ struct Wgrad {
     const int tap = first_tap + thread / 4;
     const int offsets[] = {p.window.offset_of(tap), p.window.offset_of(tap + kTapsPerGroup)};
     const int row = p.pixels.row_of(thread), place = p.pixels.column_of(thread);
-    float sums[kGroups][2][32] = {};
+    const bool sums_bias = p.bias && first_tap == 0;
+    float sums[kGroups][2][32] = {}, bias[2] = {};
     for (int patch = partition, turn = 0; patch < int(p.patches); ++turn) {
       p.window.fill(batch, corner);
       if (thread < kSide) {
@@ -103,7 +106,15 @@ struct Wgrad {
       if (first_tap + kTapsPerGroup < int(p.window.taps)) {
         multiply(p, shared, turn % 2, offsets[1], sums[1]);
       }
+      if (sums_bias) {
+        const auto pair = sum_pixels<Element>(shared.dy[turn % 2], thread / 32 * 16);
+        bias[0] += pair.at[0], bias[1] += pair.at[1];
+      }
       __syncthreads();
+    }
+    const int filter = column + thread / 32 * 16 + thread % 32 / 4 + thread % 4 * 8;
+    if (sums_bias && thread % 4 < 2 && filter < int(p.filters)) {
+      p.bias[partition * int(p.filters) + filter] = thread % 4 ? bias[1] : bias[0];
     }
     write(p, partition, tap, column, sums[0]);
     write(p, partition, tap + kTapsPerGroup, column, sums[1]);

@@ -21,6 +21,7 @@ from cutlass_conv.ops.steps import (
     POINTWISE_STEP,
     Step,
 )
+from cutlass_conv.ops.steps.statistics import Measures
 
 # An expression's text, its operands and its constants; and a `Sampling` with its window.
 NO_FUNCTION: tuple = "", (), ()
@@ -56,8 +57,9 @@ def evaluate(
     _run_or_leave_to_pytorch(POINTWISE_STEP, *tensors, *sampling, text, constants)
 
 
-def measure(input: Tensor, moments: Tensor, groups: int) -> None:
-    _run_or_leave_to_pytorch(MOMENTS_STEP, input, moments, groups)
+def measure(input: Tensor, measures: tuple) -> None:
+    """`measures` are the fields of `Measures`."""
+    _run_or_leave_to_pytorch(MOMENTS_STEP, input, *measures)
 
 
 def convolve(
@@ -73,7 +75,7 @@ def convolve(
     pins: str,
 ) -> None:
     """`addends` are a scale, a bias, a residual, and a shortcut: its input, weight, scale and
-    stride. `moments` is None, or a tensor for them and their groups."""
+    stride. `moments` is None, or the fields of `Measures`."""
     scale, bias, residual, shortcut = addends
     transposed, groups = geometry[3], geometry[5]
     if groups > 1 and not transposed and weight.shape[1] * groups > input.shape[1]:
@@ -86,11 +88,15 @@ def convolve(
             source = source[(..., *(slice(None, None, step) for step in stride))]
         others = source, *rest
     text, operands, constants = function
-    measured, moment_groups = moments or (None, 0)
+    measures, norm_operand = Measures(*moments or ()), -1
+    if measures.norm_input is not None:
+        norm_operand = next((i for i, t in enumerate(operands) if t is measures.norm_input), -1)
     tensors = input, weight, scale, bias, residual, *others, *operands, *_NONE[len(operands) :]
-    settings = *geometry, diagonal, *activation, text, constants, moment_groups, _target(pins)
+    settings = *geometry, diagonal, *activation, text, constants, *measures[9:], norm_operand
     try:
-        CONVOLUTION_STEP.below_autograd(*tensors, *(*outs, None)[:2], measured, *settings)
+        CONVOLUTION_STEP.below_autograd(
+            *tensors, *(*outs, None)[:2], *measures[:9], *settings, _target(pins)
+        )
     except ToolchainError:
         if not (
             text or moments or (transposed and (residual is not None or activation[0] != "none"))
@@ -116,7 +122,7 @@ def convolve(
             y = ACTIVATIONS[activation[0]].value(total, activation[1]).to(y.dtype)
         evaluate(y, outs, function)
         if moments:
-            measure(outs[0], *moments)
+            measure(outs[0], moments)
 
 
 def _padded(tensor: Tensor, width: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from cutlass_conv.ops.epilogues.rules import evaluate
 from cutlass_conv.ops.fused import ACTIVATIONS, before_activation, wide_type
 from cutlass_conv.ops.geometry import geometry_of
 from cutlass_conv.ops.operator import Call, operand_view
-from cutlass_conv.ops.steps import step
-from cutlass_conv.planning.request import Epilogue, Moments, Shortcut, Task
+from cutlass_conv.ops.steps import statistics, step
+from cutlass_conv.planning.request import Epilogue, Shortcut, Task
 from cutlass_conv.problem import Activation, Pass
 
 
@@ -24,17 +25,19 @@ class ConvolutionStep(step.Step):
     """expression(activation(convolution * scale + bias + residual), *operands).
 
     In place of a residual it can add the pointwise convolution of `shortcut`, which has the pixels
-    of `out`, times `shortcut_scale`. `moments` gets those of `out`, as `moments_step` gives them. A
-    dense weight may have more channels than the input, which must be zeros. `diagonal` is empty, or
-    the C and K of each block of a block-diagonal weight.
+    of `out`, times `shortcut_scale`. It can take the `statistics` of `out`, and `norm_operand` then
+    says which operand, if not -1, is their `norm_input` too. A dense weight may have more channels
+    than the input, which must be zeros. `diagonal` is empty, or the C and K of each block of a
+    block-diagonal weight.
     """
 
     name = "convolution_step"
     schema = (
         "(Tensor input, Tensor weight, Tensor? scale, Tensor? bias, Tensor? residual, "
         f"Tensor? shortcut, Tensor? shortcut_weight, Tensor? shortcut_scale, {step.OPERANDS}, "
-        f"{step.OUTS}, Tensor(c!)? moments, {GEOMETRY}, int[] diagonal, str activation, "
-        f"float negative_slope, {step.EXPRESSION}, int moment_groups, str target) -> ()"
+        f"{step.OUTS}, {statistics.TENSORS}, {GEOMETRY}, int[] diagonal, str activation, "
+        f"float negative_slope, {step.EXPRESSION}, {statistics.SETTINGS}, int norm_operand, "
+        "str target) -> ()"
     )
 
     def tasks(self, arch: Arch, call: Call, outputs: Sequence[Tensor]) -> Sequence[Task]:
@@ -57,7 +60,9 @@ class ConvolutionStep(step.Step):
             "diagonal": tuple(call.diagonal) or None,
         }
         if call.moments is not None:
-            rest["moments"] = Moments(step.moments_view(call), call.moment_groups)
+            rest["moments"] = statistics.request_of(call, call.out.shape)
+        if call.norm_operand >= 0:
+            rest["moments"] = replace(rest["moments"], input=epilogue.operands[call.norm_operand])
         if call.shortcut is not None:
             x, other, scale = (operand_view(call, name) for name in call._fields[5:8])
             ends = ((sizes[0], sizes[-1]) for sizes in (other.shape, other.strides))
@@ -81,7 +86,7 @@ class ConvolutionStep(step.Step):
         y = ACTIVATIONS[call.activation].value(y, call.negative_slope)
         results = evaluate(step.expression_of(call), y, step.operands_of(call), call.constants)
         if call.moments is not None:
-            results.append(step.moments_by_torch(results[0].to(call.out.dtype), call.moment_groups))
+            results += statistics.by_torch(call, results[0].to(call.out.dtype))
         return results
 
 

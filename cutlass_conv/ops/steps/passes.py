@@ -12,7 +12,7 @@ from cutlass_conv.generator.arch import Arch
 from cutlass_conv.ops.epilogues.rules import evaluate
 from cutlass_conv.ops.fused import wide_type
 from cutlass_conv.ops.operator import Call, operand_view
-from cutlass_conv.ops.steps import step
+from cutlass_conv.ops.steps import statistics, step
 from cutlass_conv.planning.request import AnyTask, LayoutCopy, Measurement, Pointwise, Sampling
 from cutlass_conv.problem import ONE_PIXEL, Axis
 
@@ -53,17 +53,19 @@ class PointwiseStep(step.Step):
 
 
 class MomentsStep(step.Step):
-    """`moments` is 2 x N x C, and gets the mean and the variance of each channel's group."""
+    """The statistics of `input`: see `statistics.py`."""
 
     name = "moments_step"
-    schema = "(Tensor input, Tensor(a!) moments, int groups, str target) -> ()"
+    schema = f"(Tensor input, {statistics.TENSORS}, {statistics.SETTINGS}, str target) -> ()"
 
     def tasks(self, arch: Arch, call: Call, outputs: Sequence[Tensor]) -> Sequence[AnyTask]:
-        task = Measurement(operand_view(call, "input"), step.moments_view(call), None, call.groups)
+        task = Measurement(
+            operand_view(call, "input"), statistics.request_of(call, call.input.shape)
+        )
         return [task] if call.input.numel() else []
 
     def by_torch(self, call: Call) -> Sequence[Tensor]:
-        return [step.moments_by_torch(call.input, call.groups)]
+        return statistics.by_torch(call, call.input)
 
 
 POINTWISE_STEP, MOMENTS_STEP = PointwiseStep(), MomentsStep()

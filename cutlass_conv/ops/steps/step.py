@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from cutlass_conv.expression import Expression, parse
-from cutlass_conv.ops.fused import wide_type
-from cutlass_conv.ops.operator import Call, Operator, operand_view, view_of
+from cutlass_conv.ops.operator import Call, Operator, operand_view
+from cutlass_conv.ops.steps import statistics
 from cutlass_conv.planning.views import View
 
-MOST_OPERANDS = 8
+MOST_OPERANDS = 10
 _NAMES = tuple(f"operand{i}" for i in range(MOST_OPERANDS))
 # Parts of schemas. Operands fill the first places, and broadcast against `out`.
 OPERANDS = ", ".join(f"Tensor? {name}" for name in _NAMES)
@@ -31,7 +31,7 @@ class Step(Operator):
         return []
 
     def written(self, call: Call, outputs: Sequence[Any] = ()) -> Sequence[Tensor]:
-        outs = (getattr(call, name, None) for name in ("out", "second_out", "moments"))
+        outs = (getattr(call, name, None) for name in ("out", "second_out", *statistics.WRITTEN))
         return [out for out in outs if out is not None]
 
     def fall_back(self, call: Call) -> Sequence[Tensor]:
@@ -60,17 +60,3 @@ def operand_views(call: Call) -> tuple[View, ...]:
 
 def out_views(call: Call) -> tuple[View, ...]:
     return tuple(filter(None, (operand_view(call, name) for name in ("out", "second_out"))))
-
-
-def moments_view(call: Call) -> View:
-    return view_of("moments", call._fields.index("moments"), call.moments, channels_last=False)
-
-
-def moments_by_torch(input: Tensor, groups: int) -> Tensor:
-    """The mean and the variance of each channel's group, as a tensor of 2 x N x C."""
-    n, c = input.shape[:2]
-    if not input.numel():
-        return input.new_zeros((2, n, c))
-    grouped = input.to(wide_type(input)).reshape(n, groups, -1)
-    both = torch.stack([grouped.mean(2), grouped.var(2, correction=0)])
-    return both.repeat_interleave(c // groups, 2)

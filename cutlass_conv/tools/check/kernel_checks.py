@@ -83,8 +83,9 @@ def check_kernel(
 
 
 def _failures(spec: KernelSpec, trial: Trial, device: torch.device) -> list[str]:
+    has_bias = trial.result == "grad_weight" and trial.case.bias  # which wgrad sums on the way
     with override(trial.options):
-        found, ran = run_case(trial.case, device, [trial.result])
+        found, ran = run_case(trial.case, device, [trial.result, *["grad_bias"] * has_bias])
     grids = [launch.grid for launch in ran.launches if launch.kernel == spec.name]
     lines = mismatches(trial.case, found) if grids else ["it was planned, but not launched"]
     routes = "".join(f", by {name}" for _, name in trial.options.routes)

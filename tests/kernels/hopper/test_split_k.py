@@ -18,7 +18,9 @@ DEEP = Case((2, 200, 7, 11), (200, 200, 3, 2), padding=(1, 1))
 
 
 @pytest.mark.parametrize("splits", [2, 3, 6])
-@pytest.mark.parametrize("spec", SPLITTING, ids=by_name)
+@pytest.mark.parametrize(
+    "spec", [one for one in SPLITTING if one.kind is not Pass.WGRAD], ids=by_name
+)
 def test_is_exact(spec, splits):
     with hopper(None, shuffle=splits) as device:
         step = run_by(replace(DEEP, dtype=spec.dtype), spec, f"splits={splits}", device)
@@ -38,6 +40,17 @@ def test_the_largest_cluster_with_a_residual_or_in_nchw(case):
     spec = next(one for one in SPLITTING if (one.kind, *one.tile[:2]) == (Pass.FPROP, 128, 64))
     with hopper(None, shuffle=1) as device:
         run_by(case, spec, "splits=8", device)
+
+
+@pytest.mark.parametrize("layouts", [("nhwc",) * 3, NCHW], ids=["nhwc", "nchw"])
+@pytest.mark.parametrize(("images", "splits"), [(1, 1), (3, 2), (9, 6), (24, 8)])
+@pytest.mark.parametrize("spec", [one for one in SPLITTING if one.kind is Pass.WGRAD], ids=by_name)
+def test_wgrad_stores_the_filter_in_one_launch(spec, images, splits, layouts):
+    case = Case((images, 72, 8, 11), (136, 72, 1, 2), layouts=layouts)
+    with hopper(None, shuffle=splits) as device, cc.trace() as ran:
+        step = run_by(case, spec, f"splits={splits}", device)
+    assert step.cluster == (splits, 1, 1)
+    assert ran.launches[-1].kernel == spec.name
 
 
 def test_real_values_repeat_bit_for_bit():

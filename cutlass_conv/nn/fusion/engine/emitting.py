@@ -21,6 +21,7 @@ from cutlass_conv.nn.fusion.engine.markers import Convolution
 from cutlass_conv.nn.fusion.engine.placing import Places
 from cutlass_conv.nn.fusion.packing import choose_packing
 from cutlass_conv.nn.fusion.report import Obstacle
+from cutlass_conv.ops.steps.statistics import Measures
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.request import Sampling
 
@@ -59,7 +60,12 @@ class Emitter:
                 moved[node] = self._cat(node)
             elif is_call(node, markers.moments) and node not in moved:
                 moved[node] = self._places.empty(node, spec(node), channels_last=False)
-                step = graph.add(node, steps.measure, node.args[0], moved[node], node.args[1])
+                step = graph.add(
+                    node,
+                    steps.measure,
+                    node.args[0],
+                    tuple(Measures(moved[node], moment_groups=node.args[1])),
+                )
                 step.meta |= {"what": "moments", "why": Obstacle.NOT_FROM_CONVOLUTION}
         for old, new in moved.items():
             old.replace_all_uses_with(new)
@@ -109,7 +115,12 @@ class Emitter:
         moved = {one: self._places.tensor_for(one, at) for one in outputs}
         moments = None
         for one in measured:
-            moments = self._places.empty(at, spec(one), channels_last=False), one.args[1]
+            moments = tuple(
+                Measures(
+                    self._places.empty(at, spec(one), channels_last=False),
+                    moment_groups=one.args[1],
+                )
+            )
         step = self._launch(
             at,
             node,

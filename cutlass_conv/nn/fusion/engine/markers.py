@@ -15,7 +15,7 @@ from cutlass_conv.ops.fused import wide_type
 from cutlass_conv.ops.geometry import Geometry
 from cutlass_conv.ops.operator import LIBRARY
 from cutlass_conv.ops.packing import pack
-from cutlass_conv.ops.steps.step import moments_by_torch
+from cutlass_conv.ops.steps import statistics
 from cutlass_conv.planning.grouping import GroupPacking
 
 
@@ -66,7 +66,7 @@ def rms_norm(input: Tensor, gain: Any, eps: float) -> Tensor:
 
 
 def moments(input: Tensor, groups: int) -> Tensor:
-    return moments_by_torch(input, groups)
+    return statistics.moments(input, groups)
 
 
 def moment(both: Tensor, which: int, rank: int) -> Tensor:

@@ -1,0 +1,57 @@
+"""wgrad sums dY on the way, so that the bias gradient needs no pass of its own."""
+
+import pytest
+import torch
+
+import cutlass_conv as cc
+from cutlass_conv.ops.context import override
+from cutlass_conv.planning.request import Options
+from cutlass_conv.problem import DType
+from cutlass_conv.tools.check.exactness import Case, fp32_as
+from tests.support import assert_exact, few_sms, kernels
+
+NHWC, NCHW = ("nhwc",) * 3, ("nchw",) * 3
+DENSE = Case((3, 24, 17, 19), (200, 24, 3, 3), padding=(1, 1), layouts=NHWC)
+MMA, WGMMA = "mma_wgrad_f16_32x128x32_4stage", "wgmma_wgrad_f16_64x192x64_pingpong"
+
+
+@pytest.mark.parametrize("limit", [2**31, 100_000])
+@pytest.mark.parametrize(
+    ("arch", "kernel", "case"),
+    [
+        ("sm_80", MMA, DENSE),
+        ("sm_80", MMA, Case((2, 28, 9, 9), (21, 4, 3, 3), groups=7)),  # one portion is left over
+        ("sm_80", MMA, Case((2, 66, 9, 9), (70, 33, 1, 1), groups=2)),  # each group is padded
+        ("sm_80", "mma_wgrad_f16_stem", Case((2, 3, 30, 33), (70, 3, 9, 9))),
+        ("sm_80", "depthwise_wgrad_f16", Case((3, 44, 30, 33), (44, 1, 9, 9), groups=44)),
+        ("sm_90", "wgmma_wgrad_f16_stem", Case((2, 3, 30, 33), (70, 3, 9, 9))),
+        ("sm_90", WGMMA, DENSE),
+        ("sm_90", WGMMA, Case((3, 72, 8, 16), (136, 72, 1, 1), layouts=NCHW)),
+    ],
+)
+def test_only_wgrad_reads_the_gradient(arch, kernel, case, limit):
+    with override(Options(frozenset([kernel]), max_bytes=limit)), few_sms(4, 1, arch) as device:
+        ran = kernels(assert_exact(case, device, ["grad_weight", "grad_bias"]))
+    assert kernel in ran
+    assert "reduce_f16_to_f32" not in ran
+
+
+@pytest.mark.slow
+def test_tf32_does_not_round_the_bias_gradient(device):
+    x, w = torch.randn(2, 8, 9, 9, device=device), torch.randn(24, 8, 1, 1, device=device)
+    dy = torch.full((2, 24, 9, 9), 1 + 2**-12, device=device)
+    with fp32_as(DType.TF32), cc.trace() as ran:
+        geometry = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+        *_, db = cc.convolution_backward(dy, x, w, [24], *geometry, [False, True, True])
+    assert torch.equal(db, dy.sum((0, 2, 3)))
+    assert sum(name.startswith("reduce") for name in kernels(ran)) == 2
+
+
+@pytest.mark.parametrize(("arch", "kernel"), [("sm_80", MMA), ("sm_90", WGMMA)])
+def test_an_infinity_stays_in_its_channel(arch, kernel):
+    x, w, dy, _ = DENSE.operands("cpu")
+    dy[1, 5, 3, 3], dy[2, 150, 0, 0] = torch.inf, torch.nan
+    with override(Options(frozenset([kernel]))), few_sms(4, None, arch) as device:
+        tensors = (t.to(device) for t in (dy, x, w))
+        *_, db = cc.convolution_backward(*tensors, [200], *DENSE.geometry, [False, True, True])
+    torch.testing.assert_close(db.cpu(), dy.float().sum((0, 2, 3)).half(), equal_nan=True)
