@@ -20,7 +20,7 @@ CUTLASS_CONV_DEVICE Vector<float, 2> sum_pixels(const char* subtile, int first) 
   using Load = std::conditional_t<kIsPlanar, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
   const uint32_t ones = kIsHalf ? 0x3c003c00 : 0x3f803f80;
   const int lane = threadIdx.x % 32, channel = first + lane / 8 % 2 * 8;
-  float d[4] = {};
+  Vector<float, 2> sums{};
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const int pixel = 16 * step + lane / 16 * 8;
@@ -29,9 +29,11 @@ CUTLASS_CONV_DEVICE Vector<float, 2> sum_pixels(const char* subtile, int first) 
     uint32_t a[4];
     Load::copy(*reinterpret_cast<const cute::uint128_t*>(subtile + row * 128 + byte), a[0], a[1],
                a[2], a[3]);
-    Mma::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], ones, ones, d[0], d[1], d[2], d[3]);
+    float d[4];  // from zero, so that no product waits for another
+    Mma::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], ones, ones, 0, 0, 0, 0);
+    sums.at[0] += d[0], sums.at[1] += d[2];
   }
-  return {d[0], d[2]};
+  return sums;
 }
 
 }  // namespace cutlass_conv

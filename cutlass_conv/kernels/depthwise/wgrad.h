@@ -11,6 +11,7 @@ struct Wgrad {
   using S = Slab<Element>;
   using Sum = typename S::Sum;
   using Sums = typename S::Sums;
+  using WideRun = typename S::WideRun;
 
   static constexpr int kPatchRows = 4, kPatchTaps = kPatchRows * kMostTaps;
   static constexpr int kTeamsInWarp = 32 / S::kLanes;
@@ -125,12 +126,23 @@ struct Wgrad {
     __syncthreads();
   }
 
-  // Adds up the teams that share a patch, in a fixed order.
+  // Of the teams' runs in shared memory, in a fixed order.
+  static CUTLASS_CONV_DEVICE WideRun total_of(int byte, int team_bytes, int teams) {
+    WideRun total = {};
+#pragma unroll 1
+    for (int team = 0; team < teams; ++team) {
+      const WideRun part = shared_at<WideRun>(byte + team * team_bytes);
+#pragma unroll
+      for (int e = 0; e < S::kWideRun; ++e) total.at[e] += part.at[e];
+    }
+    return total;
+  }
+
+  // Adds up the teams that share a patch.
   static CUTLASS_CONV_DEVICE void write(const Params& p, const PatchSums& sums, int t,
                                         const Span& r, const Span& s, int channel, int partition) {
     constexpr int kWide = S::kWideRun, kRuns = S::kChannels / kWide;
     constexpr int kTeamBytes = kPatchTaps * S::kSumBytes;
-    using WideRun = typename S::WideRun;
     int warp = threadIdx.x / 32;
     const int patch = p.patches.divmod(warp), teams = int(p.warps) * kTeamsInWarp;
     const int first = patch * teams * kTeamBytes;
@@ -150,13 +162,7 @@ struct Wgrad {
       const int row = i / kRuns / kMostTaps, column = i / kRuns % kMostTaps;
       const int k = channel + i % kRuns * kWide;
       if (row >= r.taps || column >= s.taps || k >= int(p.dy.channels)) continue;
-      WideRun total = {};
-#pragma unroll 1
-      for (int team = 0; team < teams; ++team) {
-        const WideRun part = shared_at<WideRun>(first + team * kTeamBytes + 16 * i);
-#pragma unroll
-        for (int e = 0; e < kWide; ++e) total.at[e] += part.at[e];
-      }
+      const WideRun total = total_of(first + 16 * i, kTeamBytes, teams);
       const Tensor& out = p.partials;
       const int64_t offset = partition * out.n + t * out.d + k +
                              p.rows.filter_index(r.chunk, r.phase, r.tap + row) * out.h +
@@ -182,13 +188,10 @@ struct Wgrad {
                                              int partition) {
     shared_at<Sums>(threadIdx.x * sizeof(Sums)) = own;
     __syncthreads();
-    if (threadIdx.x < S::kChannels && channel + threadIdx.x < p.dy.channels) {
-      Sum total = 0;
-#pragma unroll
-      for (int team = 0; team < S::kTeams; ++team) {
-        total += shared_at<Sum>(team * S::kSumBytes + threadIdx.x * sizeof(Sum));
-      }
-      static_cast<Sum*>(p.bias.data)[partition * p.bias.n + channel + threadIdx.x] = total;
+    const int k = channel + threadIdx.x * S::kWideRun;
+    if (threadIdx.x < S::kChannels / S::kWideRun && k < int(p.dy.channels)) {
+      Sum* to = static_cast<Sum*>(p.bias.data) + partition * p.bias.n + k;
+      *reinterpret_cast<WideRun*>(to) = total_of(16 * threadIdx.x, S::kSumBytes, S::kTeams);
     }
     __syncthreads();
   }

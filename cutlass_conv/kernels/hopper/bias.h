@@ -1,5 +1,5 @@
 // The bias gradient of wgrad. A spare warp of the producer's warpgroup joins the pipeline as one
-// more consumer, and sums dY in the stages of the first tile that has those channels.
+// more consumer, and sums dY in the stages. The tiles that have the same channels take turns.
 #pragma once
 
 #include "common/pixel_sums.h"
@@ -19,7 +19,7 @@ class BiasSums {
 #pragma unroll
     for (int i = 0; i < kSubtiles; ++i) {
       if (i * kSubtileRows >= channels) break;
-#pragma unroll
+#pragma unroll 1
       for (int quarter = 0; quarter < 4; ++quarter) {
         const auto pair = sum_pixels<Element, kIsPlanar>(stage + i * kSubtileBytes, 16 * quarter);
         if (threadIdx.x % 4 == quarter) sums_[i][0] += pair.at[0], sums_[i][1] += pair.at[1];

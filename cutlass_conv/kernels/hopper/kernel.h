@@ -66,7 +66,8 @@ struct Persistent : SetsUpEarly {
   static constexpr int kGroupRows = kRows / kGroupsPerTile,
                        kRowStep = kSubtileRows * kGroupsPerTile;
   // Between them, the three warpgroups keep the 168 registers a thread that the block starts with.
-  static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+  static constexpr int kConsumerRegisters = kIsWgrad ? 216 : 224;
+  static constexpr int kProducerRegisters = 3 * 168 - kConsumers * kConsumerRegisters;
   static_assert(Collective::TmaTransactionBytes == (kRows + kColumns) * kRowBytes);
 
   template <class ForWgrad, class ForOthers>
@@ -140,24 +141,26 @@ struct Persistent : SetsUpEarly {
          work_tile < int(schedule.work_tiles); work_tile += int(schedule.clusters)) {
       const Tile tile = tile_at(schedule, work_tile);
       const int first = is_b ? tile.column : tile.row;
-      const bool is_first = (is_b ? tile.row : tile.column) == 0;
-      const int channels = is_first ? min(all - first, is_b ? kColumns : kRows) : 0;
+      const int channels = min(all - first, is_b ? kColumns : kRows), tiles = p.stores.bias.tiles;
+      const int place = is_b ? tile.row / kRows : tile.column / kColumns;
+      float* to = p.stores.bias.data + (tile.partition * tiles + place) * all + first;
       BiasSums<Half, std::max(kRows, kColumns) / kSubtileRows> sums;
 #pragma unroll 1
-      for (int left = schedule.iterations; left > 0; --left, ++state) {
+      for (int i = 0, turn = place; i < int(schedule.iterations); ++i, ++state) {
         const int index = state.index();
         const char* stage =
             is_b ? Loop::stage_b(shared.stages, index) : Loop::stage_a(shared.stages, index);
         shared.pipeline.full_barrier_[index].wait(state.phase());
-        if (kMayBePlanar && schedule.is_planar) {
+        if (i == turn && kMayBePlanar && schedule.is_planar) {
           sums.template add<true>(stage, channels);
-        } else {
+        } else if (i == turn) {
           sums.template add<false>(stage, channels);
         }
+        turn += i == turn ? tiles : 0;
         __syncwarp();
         shared.pipeline.empty_barrier_[index].arrive(lane, lane < int(schedule.cluster_size.value));
       }
-      sums.write(p.stores.bias.data + tile.partition * all + first, channels);
+      sums.write(to, channels);
     }
   }
 

@@ -37,6 +37,16 @@ def wgrad_extent(task: Task, is_transposed: bool) -> tuple[int, int]:
     return (task.problem.taps * c, k) if is_transposed else (k, task.problem.taps * c)
 
 
+def bias_partials(
+    draft: Draft, tiling: Tiling, task: Task, partitions: int, is_transposed: bool = False
+) -> View | None:
+    """As `BiasPartials` describes them."""
+    rows, columns = tiling.grid(*wgrad_extent(task, is_transposed))
+    tiles = rows * tiling.tiles_in_cluster if is_transposed else columns
+    partials = draft.bias_partials(task, partitions * tiles, task.y.shape[-1])
+    return partials and partials.split(0, partitions)
+
+
 def pixel_subtiles(view: View) -> int:
     """How many subtiles cover a view's pixels. No subtile of a planar one spans two images."""
     images = 1 if view.has_adjacent_channels else view.shape[0]
@@ -148,7 +158,8 @@ def launch_wgrad(draft: Draft, tiling: Tiling, task: Task, is_transposed: bool =
         "loads": {"a": maps[0], "b": maps[1], "rows": _side(*a), "columns": _side(*b)},
         "stores": {
             **stores,
-            "bias": bias and {"data": bias.written(), "is_along_columns": is_transposed},
+            "bias": bias
+            and {"data": bias.written(), "is_along_columns": is_transposed, "tiles": bias.shape[1]},
         },
     }
     subtiles, is_planar = pixel_subtiles(task.y), not task.y.has_adjacent_channels

@@ -10,6 +10,7 @@ from itertools import product
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.kernels.common.functor import stage_epilogue
 from cutlass_conv.kernels.hopper.launches import (
+    bias_partials,
     launch_pixels,
     launch_wgrad,
     pixel_subtiles,
@@ -179,8 +180,8 @@ class DirectWgradRoute(PixelRoute):
         part, *others = _wgrad_pieces(draft, self.kernel, task)
         if others or part.w.flat_stride(1, -2) is None or w.span >= limit:
             raise Declined("one launch cannot store all of the filter")
-        bias = draft.bias_partials(task, self.splits, w.shape[0])
         tiling = Tiling(self.kernel, self.splits, True) if self.splits > 1 else self.tiling
+        bias = bias_partials(draft, tiling, part, self.splits)
         launch_wgrad(draft, tiling, replace(part, bias_gradient=bias))
 
 
@@ -203,7 +204,7 @@ class WgradRoute(PixelRoute):
         matrix = (problem.taps * c, k) if self.is_transposed else (k, problem.taps * c)
         shape = (len(parts) * splits, *matrix)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        bias = draft.bias_partials(task, shape[0], k)
+        bias = bias_partials(draft, self.tiling, parts[0], shape[0], self.is_transposed)
         for part in with_partials(parts, [splits] * len(parts), partials, bias):
             launch_wgrad(draft, self.tiling, part, self.is_transposed)
         draft.sum(self._as_filters(partials, task.w, k, c), task.w)

@@ -13,10 +13,10 @@ struct FilterGradient {
   int64_t is_paired;  // adjacent channels can be stored at once
 };
 
-// The sums of dY over each partition's pixels.
+// The sums of dY, by partition, by tile of those that have the same channels, and by channel.
 struct BiasPartials {
   float* data;  // null if they are not wanted
-  int64_t is_along_columns;
+  int64_t is_along_columns, tiles;
 };
 
 // If `filter` has data, a tile has the whole sum and is rounded and stored there. Otherwise each

@@ -11,24 +11,45 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from cutlass_conv.nn.fusion.engine.graph import hint
-from cutlass_conv.nn.fusion.engine.markers import INTERPOLATE
+from cutlass_conv.nn.fusion.engine.interpolation import INTERPOLATE
 from cutlass_conv.ops.interception import KERNELS
 
 ENTRY = "fused_call"  # the start of the name of each function that `fuse` hands to Dynamo
+_MODES = (
+    "nearest",
+    "nearest-exact",
+    "linear",
+    "bilinear",
+    "trilinear",
+    "bicubic",
+)  # with derivatives
 # Gets an ATen graph and its fake inputs, and returns what to call with the real ones.
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 
+def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """It, and the bodies of checkpoints and the like inside it."""
+    return [one for one in module.modules() if isinstance(one, fx.GraphModule)]
+
+
+def _calls(module: fx.GraphModule) -> list[fx.Node]:
+    nodes = (node for one in _graphs(module) for node in one.graph.nodes)
+    return [node for node in nodes if node.op in ("call_function", "call_method")]
+
+
 def is_for_the_engine(module: fx.GraphModule) -> bool:
-    """Whether it convolves, autograd will not go back through it, and it assigns to no `.data`."""
-    nodes = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
-    values = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
-    needs_gradients = any(isinstance(one, Tensor) and one.grad_fn is not None for one in values)
-    names = [getattr(node.target, "__name__", str(node.target)) for node in nodes]
+    """Whether it convolves, and assigns to no `.data`."""
+    names = [getattr(node.target, "__name__", str(node.target)) for node in _calls(module)]
     assigns = "set_" in names or "shallow_copy_data_" in names
-    return not (needs_gradients or assigns) and any("conv" in name for name in names)
+    return not assigns and any("conv" in name for name in names)
+
+
+def needs_gradients(module: fx.GraphModule) -> bool:
+    values = tree_leaves([node.meta.get("example_value") for node in _calls(module)])
+    return any(isinstance(one, Tensor) and one.grad_fn is not None for one in values)
 
 
 def with_our_convolutions(module: fx.GraphModule) -> fx.GraphModule:
@@ -40,11 +61,19 @@ def with_our_convolutions(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def through_aten(
-    module: fx.GraphModule, inputs: list[Any], compiler: Compiler
+    module: fx.GraphModule, inputs: list[Any], compiler: Compiler, **options: Any
 ) -> Callable[..., Any]:
+    """`options` are those of `aot_autograd`."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
 
+    for one in _graphs(module):
+        _respell(one)
+    backend = aot_autograd(fw_compiler=lambda *given: make_boxed_func(compiler(*given)), **options)
+    return backend(module, inputs)
+
+
+def _respell(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         if node.op == "call_function" and node.target in (F.interpolate, F.instance_norm):
             given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
@@ -58,8 +87,6 @@ def through_aten(
                     node.replace_all_uses_with(new)
                     module.graph.erase_node(node)
     module.recompile()
-    backend = aot_autograd(fw_compiler=lambda *given: make_boxed_func(compiler(*given)))
-    return backend(module, inputs)
 
 
 def _example(value: Any) -> Any:
@@ -75,6 +102,8 @@ def _interpolate(
         for one in (size, scale_factor)
     )
     are_sizes = all(isinstance(_example(one), (int, torch.SymInt)) for one in size or ())
+    if rest["mode"] not in _MODES and result.requires_grad:
+        return None
     are_numbers = all(isinstance(one, (int, float)) for one in factors or ())
     if not (are_sizes and are_numbers and type(_example(input)).__name__ == "FakeTensor"):
         return None

@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
 
-from cutlass_conv.nn.fusion.capturing import is_for_the_engine, through_aten, with_our_convolutions
+from cutlass_conv.nn.fusion.capturing import (
+    is_for_the_engine,
+    needs_gradients,
+    through_aten,
+    with_our_convolutions,
+)
 from cutlass_conv.nn.fusion.engine import rewrite
+from cutlass_conv.nn.fusion.engine.graph import Graph
+from cutlass_conv.nn.fusion.training import TrainingStep, weight_places
 
 NAME = "cutlass_conv"
 
@@ -29,19 +35,20 @@ def backend(
         raise ValueError(f"the {NAME} backend has one option, 'then', but got {unknown}")
     then = lookup_backend(options["then"]) if "then" in options else None
 
-    def finish(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return then(graph, inputs) if then else graph.forward
+    def finish(graph: Graph, inputs: list[Any]) -> Callable[..., Any]:
+        rewritten = fx.GraphModule(graph.module, graph.fx)
+        return then(rewritten, inputs) if then else rewritten.forward
 
     def fused(aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        metadata = torch._guards.TracingContext.get().fw_metadata
-        weights = metadata.static_input_indices if metadata else ()
         # Inductor can misplace an operator's write to a view.
-        graph = rewrite(aten, weights, packs=False, writes_slices=not then)
-        return finish(fx.GraphModule(aten, graph.fx), inputs)
+        return finish(rewrite(aten, weight_places(), packs=False, writes_slices=not then), inputs)
 
-    if is_for_the_engine(module):
-        return through_aten(module, example_inputs, fused)
-    return finish(with_our_convolutions(module), example_inputs)
+    if not is_for_the_engine(module):
+        module = with_our_convolutions(module)
+        return then(module, example_inputs) if then else module.forward
+    if needs_gradients(module):
+        return TrainingStep(finish, is_handed_on=bool(then)).compile(module, example_inputs)
+    return through_aten(module, example_inputs, fused)
 
 
 def register() -> None:

@@ -27,6 +27,7 @@ from cutlass_conv.nn.fusion.capturing import (
     is_for_the_engine,
     layer_of,
     module_frames,
+    needs_gradients,
     through_aten,
     with_our_convolutions,
 )
@@ -171,7 +172,7 @@ def _isolation() -> dict[str, Any]:
 
 
 def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    if not is_for_the_engine(module):
+    if needs_gradients(module) or not is_for_the_engine(module):
         return partial(_run_as_it_is, with_our_convolutions(module).forward)
     return through_aten(module, inputs, lambda aten, _: partial(_run, CapturedGraph(aten)))
 

@@ -95,7 +95,7 @@ def convolve(
     settings = *geometry, diagonal, *activation, text, constants, *measures[9:], norm_operand
     try:
         CONVOLUTION_STEP.below_autograd(
-            *tensors, *(*outs, None)[:2], *measures[:9], *settings, _target(pins)
+            *tensors, *(*outs, None)[:2], *measures[:9], *settings, target(pins)
         )
     except ToolchainError:
         if not (
@@ -131,7 +131,7 @@ def _padded(tensor: Tensor, width: int) -> Tensor:
     return packed(tensor, width)
 
 
-def _target(pins: str = "") -> str:
+def target(pins: str = "") -> str:
     """It names no device, which the operator then finds for itself."""
     if is_on_pytorch():
         return ON_PYTORCH
@@ -140,7 +140,7 @@ def _target(pins: str = "") -> str:
 
 def _run_or_leave_to_pytorch(step: Step, *args: Any) -> None:
     try:
-        step.below_autograd(*args, _target())
+        step.below_autograd(*args, target())
     except ToolchainError:
         warnings.warn(
             "no kernel can be had for some passes between the convolutions of a fused model, so "

@@ -77,7 +77,7 @@ def test_work_is_what_the_simulator_counts(spec):
     assert counted.tensor_macs == sum(step.work.macs for step in plan.steps)
     x, w, dy, _ = case.operands("cpu")
     partials = (sum(step.work.bytes for step in plan.steps) - x.nbytes - w.nbytes - dy.nbytes) // 2
-    assert (partials > 0) == (spec.kind is Pass.WGRAD)
+    assert (partials > 0) == (len(plan.steps) > 1)
     assert counted.global_bytes_written == found[RESULT[spec.kind]].nbytes + partials
 
 

@@ -106,6 +106,13 @@ def test_causal_padding(arch):
         assert len(assert_right(step, call, arch)) == 1
 
 
+def in_one_sum(step, call):
+    kernel = TILES["sm_90"].format("fprop3d" if call.input.dim() == 5 else "fprop")
+    (task,) = step.tasks(get_arch("sm_90"), call, [])
+    route = task_key(task), f"{kernel} cluster_size=1 one_sum=1"
+    return override(Options(routes=frozenset([route])))
+
+
 def with_shortcut(sides, stride, scales=(None, None), c=24):
     out, axes = (3, 72, *sides), len(sides)
     whole = last((3, c, *(n * stride for n in sides)))
@@ -121,8 +128,9 @@ def with_shortcut(sides, stride, scales=(None, None), c=24):
     [((9, 10), 1, 136), ((5, 7), 2, 24), ((99,), 1, 24), ((3, 4, 5), 2, 8)],
 )
 def test_a_shortcut_joins_the_sums_on_hopper(arch, sides, stride, c):
-    with on(arch, "fprop", "fprop3d"):
-        ran = assert_right(*with_shortcut(sides, stride, c=c), arch, sm_count=1)
+    step, call = with_shortcut(sides, stride, c=c)
+    with in_one_sum(step, call) if arch == "sm_90" else on(arch, "fprop", "fprop3d"):
+        ran = assert_right(step, call, arch, sm_count=1)
     assert len(ran) == (1 if arch == "sm_90" else 2)
 
 
@@ -132,9 +140,7 @@ def test_a_shortcut_with_scales_that_are_far_apart_or_zero():
     step, call = with_shortcut((5, 7), 2, scales)
     call.bias.zero_()
     (expected,) = step.reference(call)
-    route = TILES["sm_90"].format("fprop") + " cluster_size=1 one_sum=1"
-    (task,) = step.tasks(get_arch("sm_90"), call, [])
-    with override(Options(routes=frozenset([(task_key(task), route)]))):
+    with in_one_sum(step, call):
         ran = assert_right(step, call, "sm_90", tolerance=1.0)
     assert [name.split("_")[0] for name in ran] == [*["pointwise"] * 3, "wgmma"]
     errors, sizes = (t.abs().amax((0, 2, 3)) for t in (call.out - expected, expected))

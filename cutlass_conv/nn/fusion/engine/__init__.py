@@ -7,15 +7,24 @@ memory format. Sizes may be symbolic: a rewrite is made only where it holds for 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+import torch
 from torch import fx
 
 from cutlass_conv.errors import FallbackWarning
-from cutlass_conv.nn.fusion.engine import convolutions, formats, norms, simplifying
+from cutlass_conv.nn.fusion.engine import (
+    convolutions,
+    formats,
+    joint,
+    norms,
+    simplifying,
+    trained_norms,
+)
 from cutlass_conv.nn.fusion.engine.emitting import Emitter
-from cutlass_conv.nn.fusion.engine.graph import Graph
+from cutlass_conv.nn.fusion.engine.graph import Graph, aten, is_call, spec
 from cutlass_conv.nn.fusion.engine.grouping import find_groups
+from cutlass_conv.nn.fusion.report import Obstacle
 
 
 def rewrite(
@@ -26,20 +35,64 @@ def rewrite(
     `packs` suits weights that will be frozen: each gets the form that its kernel reads.
     """
     try:
-        return _rewritten(Graph(module, weights), packs, writes_slices)
+        graph = Graph(module, weights)
+        convolutions.unify(graph)
+        if convolutions.found_in(graph):
+            formats.protect(graph)
+            simplifying.simplify(graph, saves=any(graph.nodes(aten.copy_)))
+            trained_norms.decompose(graph)
+            _fuse(graph, packs, writes_slices)
+        return graph
     except Exception as error:  # a fault of ours must not stop a model that works
-        message = f"a graph runs unfused, since rewriting it raised {error!r}: please report it"
-        warnings.warn(message, FallbackWarning, stacklevel=1)
+        _warn_unfused(error)
         return Graph(module, weights)
 
 
-def _rewritten(graph: Graph, packs: bool, writes_slices: bool) -> Graph:
-    convolutions.unify(graph)
-    if convolutions.found_in(graph):
-        formats.protect(graph)
-        simplifying.simplify(graph)
-        convolutions.take_over_inputs(graph)
-        norms.decompose(graph)
-        Emitter(graph, packs, writes_slices).emit(find_groups(graph))
-        formats.finish(graph)
-    return graph
+def rewrite_step(
+    module: fx.GraphModule,
+    weights: Collection[int],
+    forward_results: int,
+    partition: Callable[[fx.GraphModule], tuple[fx.GraphModule, fx.GraphModule]],
+    writes_slices: bool,
+) -> list[Graph]:
+    """The two passes of a training step. The `module` of each is as `partition` gave it."""
+    try:
+        both = Graph(module, weights)
+        joint.prepare(both, forward_results)
+        both.fx.output_node().meta = module.graph.output_node().meta
+        passes = list(map(Graph, partition(fx.GraphModule(module, both.fx)), (weights, ())))
+        for graph in passes:
+            _fuse(graph, False, writes_slices)
+        _count_batches_at_once(passes[0])
+        return passes
+    except Exception as error:
+        _warn_unfused(error)
+        return [Graph(one, ()) for one in partition(module)]
+
+
+def _warn_unfused(error: Exception) -> None:
+    message = f"a graph runs unfused, since rewriting it raised {error!r}: please report it"
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def _fuse(graph: Graph, packs: bool, writes_slices: bool) -> None:
+    convolutions.take_over_inputs(graph)
+    norms.decompose(graph)
+    Emitter(graph, packs, writes_slices).emit(find_groups(graph))
+    formats.finish(graph)
+
+
+def _count_batches_at_once(graph: Graph) -> None:
+    """One launch for every `num_batches_tracked`, in place of two for each."""
+    counters = []
+    for copy in graph.nodes(aten.copy_):
+        counter, total = copy.args
+        is_count = is_call(total, aten.add.Tensor) and total.args == (counter, 1)
+        if is_count and len(total.users) == 1 and not (total.kwargs or copy.users):
+            if spec(counter) and spec(counter).dtype is torch.int64:
+                counters.append(counter)
+                graph.fx.erase_node(copy)
+                graph.fx.erase_node(total)
+    if counters:
+        step = graph.add(graph.fx.output_node(), aten._foreach_add_.Scalar, counters, 1)
+        step.meta |= {"what": "batch counts", "why": Obstacle.WRITTEN_BACK}

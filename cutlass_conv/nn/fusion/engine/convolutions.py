@@ -15,35 +15,67 @@ from cutlass_conv.nn.fusion.engine.graph import (
     is_call,
     is_image,
     number,
+    results_of,
     spec,
 )
 from cutlass_conv.nn.fusion.engine.markers import Convolution
 from cutlass_conv.ops.context import pins_of
-from cutlass_conv.ops.convolution import FORWARD
+from cutlass_conv.ops.convolution import BACKWARD, FORWARD
 
 _MOST_GROWTH = 4  # of a filter that takes over an upsampling
 
 
 def unify(graph: Graph) -> None:
     for node in graph.nodes(aten.convolution.default, FORWARD):
-        input, weight, bias, stride, padding, dilation, transposed, extra, groups = node.args[:9]
-        if not all(map(is_image, (node, input, weight))):
-            continue
-        axes = spec(node).rank - 2
-        if node.target is not FORWARD and not transposed:
-            extra = [0]
-        stride, padding, dilation, extra = (
-            tuple(one) * (axes // len(one)) for one in (stride, padding, dilation, extra)
-        )
-        fixed = *spec(weight).shape, *stride, *dilation, groups
-        if all(type(n) is int and n > 0 for n in fixed) and graph.knows(
-            math.prod(spec(node).shape)
-        ):
-            pins = ",".join(sorted(pins_of(node.args[9]))) if node.target is FORWARD else ""
-            geometry = stride, padding, dilation, transposed, extra, groups
-            graph.replace(
-                node, markers.convolution, *Convolution(input, weight, bias, *geometry, pins)
-            )
+        input, weight, bias, *rest = node.args
+        if settings := _settings(graph, node, (input, weight, node), rest[:6]):
+            graph.replace(node, markers.convolution, *Convolution(input, weight, bias, *settings))
+    for node in graph.nodes(aten.convolution_backward.default, BACKWARD):
+        gradient, input, weight, *rest = node.args
+        *geometry, mask = rest[:7] if node.target is BACKWARD else rest[1:]
+        if settings := _settings(graph, node, (input, weight, gradient), geometry):
+            *geometry, pins = settings
+            node.target = markers.convolution_backward
+            node.args = gradient, input, weight, *geometry, tuple(mask), pins
+
+
+def _settings(graph: Graph, node: Any, tensors: tuple, geometry: list[Any]) -> tuple | None:
+    """The geometry and the pins, if the engine can take a call with this X, weight and Y."""
+    stride, padding, dilation, transposed, extra, groups = geometry
+    if not all(map(is_image, tensors)):
+        return None
+    is_ours, weight, y = node.target in (FORWARD, BACKWARD), *map(spec, tensors[1:])
+    extra = extra if is_ours or transposed else [0]
+    stride, padding, dilation, extra = (
+        tuple(one) * ((y.rank - 2) // len(one)) for one in (stride, padding, dilation, extra)
+    )
+    fixed = *weight.shape, *stride, *dilation, groups
+    if not (all(type(n) is int and n > 0 for n in fixed) and graph.knows(math.prod(y.shape))):
+        return None
+    pins = ",".join(sorted(pins_of(node.args[-1]))) if is_ours else ""
+    return stride, padding, dilation, transposed, extra, groups, pins
+
+
+def split_backward(graph: Graph) -> None:
+    """An input's gradient is a convolution like any other, transposed unless its layer is."""
+    for node in graph.nodes(markers.convolution_backward):
+        gradient, input, weight, stride, padding, dilation, transposed, extra = node.args[:8]
+        groups, _, pins = node.args[8:]
+        results, sides = results_of(node), spec(input).shape[2:]
+        taps, outs = spec(weight).shape[2:], spec(gradient).shape[2:]
+        if transposed:
+            is_mirrored = all(type(e) is int and e < s for e, s in zip(extra, stride, strict=True))
+            left = [0] * len(sides)
+        else:
+            is_mirrored = not any(extra) and graph.knows(math.prod(sides))
+            axes = zip(sides, outs, taps, stride, map(number, padding), dilation, strict=True)
+            left = [n + 2 * p - (out - 1) * s - d * (k - 1) - 1 for n, out, k, s, p, d in axes]
+        if is_mirrored and 0 in results:
+            geometry = stride, padding, dilation, not transposed, graph.size(left), groups
+            call = Convolution(gradient, weight, None, *geometry, pins)
+            graph.replace(results.pop(0), markers.convolution, *call)
+        node.update_arg(9, tuple(i in results for i in range(3)))
+    graph.prune()
 
 
 def found_in(graph: Graph) -> bool:

@@ -18,10 +18,10 @@ from cutlass_conv.nn.fusion.engine.grouping import (
 from cutlass_conv.nn.fusion.engine.heads import Head, head_of
 from cutlass_conv.nn.fusion.engine.lowering import Lowering, sums_channels
 from cutlass_conv.nn.fusion.engine.markers import Convolution
+from cutlass_conv.nn.fusion.engine.measuring import can_measure, measures
 from cutlass_conv.nn.fusion.engine.placing import Places
 from cutlass_conv.nn.fusion.packing import choose_packing
 from cutlass_conv.nn.fusion.report import Obstacle
-from cutlass_conv.ops.steps.statistics import Measures
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.request import Sampling
 
@@ -34,6 +34,7 @@ class Emitter:
         self._constants = graph.constants()
         self._heads: dict[Group, Head] = {}
         self._shortcuts: dict[Group, Group] = {}
+        self._measured: set[fx.Node] = set()  # the measuring calls that epilogues have taken
 
     def emit(self, groups: list[Group]) -> None:
         graph = self._graph
@@ -58,15 +59,11 @@ class Emitter:
                 moved |= emit(ends[node], node)
             elif node in cats:
                 moved[node] = self._cat(node)
-            elif is_call(node, markers.moments) and node not in moved:
-                moved[node] = self._places.empty(node, spec(node), channels_last=False)
-                step = graph.add(
-                    node,
-                    steps.measure,
-                    node.args[0],
-                    tuple(Measures(moved[node], moment_groups=node.args[1])),
-                )
-                step.meta |= {"what": "moments", "why": Obstacle.NOT_FROM_CONVOLUTION}
+            elif is_call(node, *markers.MEASURING) and node not in self._measured:
+                given, results = measures(graph, self._places, node, node)
+                step = graph.add(node, steps.measure, node.args[0], given)
+                step.meta |= {"what": _label(node), "why": Obstacle.NOT_FROM_CONVOLUTION}
+                moved |= results
         for old, new in moved.items():
             old.replace_all_uses_with(new)
         graph.prune()
@@ -89,13 +86,14 @@ class Emitter:
     def _convolution(self, group: Group, at: fx.Node) -> dict[fx.Node, fx.Node]:
         head, node = self._heads[group], group.source
         call, outputs = Convolution(*node.args), group.outputs
-        measured = [user for one in outputs for user in one.users if is_call(user, markers.moments)]
+        measured = [user for one in outputs for user in one.users if can_measure(user, one, at)]
         measured = [] if has_unreached_pixels(node) else measured[:1]
+        self._measured.update(measured)
         outputs.sort(key=lambda one: bool(measured) and one is not measured[0].args[0])
         rest = group.members[len(head.members) :]
         function = _function(head.members[-1], rest, outputs)
         taken = [*node.meta.get("took", ()), *head.steps, *map(_label, rest)]
-        taken += ["moments"] * len(measured) + ["cat"] * sum(map(self._places.is_slice, outputs))
+        taken += [*map(_label, measured), *["cat"] * sum(map(self._places.is_slice, outputs))]
         parts = [(node, taken, head)]
 
         affine, residual, shortcut = head.affine, head.residual, None
@@ -113,14 +111,9 @@ class Emitter:
             self._launch(at, call.partial, (scale, None, None, None), (residual,), Head([]))
 
         moved = {one: self._places.tensor_for(one, at) for one in outputs}
-        moments = None
-        for one in measured:
-            moments = tuple(
-                Measures(
-                    self._places.empty(at, spec(one), channels_last=False),
-                    moment_groups=one.args[1],
-                )
-            )
+        moments, results = (
+            measures(self._graph, self._places, measured[0], at) if measured else (None, {})
+        )
         step = self._launch(
             at,
             node,
@@ -131,7 +124,7 @@ class Emitter:
             moments,
         )
         step.meta["parts"] = [_part(*one) for one in parts]
-        return moved | ({measured[0]: moments[0]} if moments else {})
+        return moved | results
 
     def _launch(
         self,
@@ -236,8 +229,10 @@ def _part(node: Any, taken: list[str], head: Head) -> dict[str, Any]:
 
 def _label(node: fx.Node) -> str:
     names = {"to_copy": "cast", "prelu_kernel": "prelu", "linalg_vector_norm": "norm"}
+    names |= {"norm_moments": "moments", "threshold_backward": "relu_backward"}
     name = names.get(name_of(node), name_of(node))
-    return name.replace("_", " ") if is_call(node, *markers.ALL) else name
+    is_worded = is_call(node, *markers.ALL) or name.endswith("_backward")
+    return name.replace("_", " ") if is_worded else name
 
 
 def _why_a_pass(group: Group) -> Obstacle:

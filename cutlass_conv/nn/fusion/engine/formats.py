@@ -12,6 +12,7 @@ from torch import fx
 
 from cutlass_conv.nn.fusion import steps
 from cutlass_conv.nn.fusion.engine import markers
+from cutlass_conv.nn.fusion.engine.derivatives import DERIVATIVES
 from cutlass_conv.nn.fusion.engine.graph import (
     Graph,
     arguments,
@@ -24,86 +25,31 @@ from cutlass_conv.nn.fusion.engine.graph import (
     same,
     spec,
 )
+from cutlass_conv.ops.channels_last import channels_last_order
+from cutlass_conv.ops.geometry import memory_format
 
 RESHAPES = aten.view.default, aten._unsafe_view.default, aten.reshape.default
 # By name, the operators besides the pointwise ones that give the same values for any strides.
-_ANY_STRIDES = {
-    *[
-        "alias",
-        "detach",
-        "expand",
-        "permute",
-        "select",
-        "slice",
-        "split",
-        "split_with_sizes",
-        "squeeze",
-        "t",
-        "transpose",
-    ],
-    *[
-        "unbind",
-        "unsqueeze",
-        "cat",
-        "stack",
-        "clone",
-        "to_copy",
-        "constant_pad_nd",
-        "flip",
-        "roll",
-        "repeat",
-        "index",
-    ],
-    *[
-        "sum",
-        "mean",
-        "var",
-        "std",
-        "var_mean",
-        "amax",
-        "amin",
-        "max",
-        "min",
-        "argmax",
-        "linalg_vector_norm",
-        "softmax",
-    ],
-    *[
-        "log_softmax",
-        "mm",
-        "addmm",
-        "bmm",
-        "native_layer_norm",
-        "fused_rms_norm",
-        "prelu_kernel",
-        "where",
-        "glu",
-    ],
-    "native_group_norm",  # `norms` takes it over, or else makes it a call that copies if it must
-    *["native_batch_norm_legit_no_training", "interpolate", "pixel_shuffle", "pixel_unshuffle"],
-    *[
-        "hardswish",
-        "hardsigmoid",
-        "hardtanh",
-        "leaky_relu",
-        "elu",
-        "gelu",
-        "softplus",
-        "mish",
-        "masked_fill",
-    ],
-    *[
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "channel_shuffle",
-    ],
+_NAMED = """
+alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind unsqueeze
+cat stack clone to_copy constant_pad_nd flip roll repeat index slice_backward select_backward
+sum mean var std var_mean amax amin max min argmax linalg_vector_norm softmax log_softmax
+mm addmm bmm native_layer_norm native_layer_norm_backward fused_rms_norm prelu_kernel where glu
+native_batch_norm_legit native_batch_norm_legit_functional native_batch_norm_legit_no_training
+native_batch_norm_backward interpolate interpolate_backward pixel_shuffle pixel_unshuffle
+hardswish hardsigmoid hardtanh leaky_relu elu gelu softplus mish masked_fill channel_shuffle
+zeros_like ones_like full_like new_zeros new_ones new_full
+"""
+_WITH_BACKWARD = (
     *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
     *(f"{kind}_pool{n}d" for kind in ("avg", "adaptive_avg", "adaptive_max") for n in (2, 3)),
     *(f"max_pool{n}d_with_indices" for n in (2, 3)),
+    "native_group_norm",  # `norms` takes it over, or else copies its operands if it must
+)
+_ANY_STRIDES = {
+    *_NAMED.split(),
+    *DERIVATIVES,
+    *(name + suffix for name in _WITH_BACKWARD for suffix in ("", "_backward")),
 }
 
 
@@ -114,6 +60,12 @@ def takes_any_strides(node: Any) -> bool:
         return False
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_pointwise or name_of(node) in _ANY_STRIDES or is_call(node, *RESHAPES, *markers.ALL)
+
+
+def traced_order(node: fx.Node) -> tuple[int, ...]:
+    """Its axes from the slowest to the fastest, as PyTorch would have them."""
+    strides = list(map(hint, node.meta["val"].stride()))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
 
 def protect(graph: Graph) -> None:
@@ -130,9 +82,8 @@ def protect(graph: Graph) -> None:
                 exact[node].update_arg(0, base)
                 exact[node].meta["is_exact"] = True
             elif takes_any_strides(node) and spec(node):
-                strides = list(map(hint, node.meta["val"].stride()))
-                order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-                exact[node] = graph.add(user, steps.restride, node, order, False, gives=spec(node))
+                given = node, traced_order(node), False
+                exact[node] = graph.add(user, steps.restride, *given, gives=spec(node))
                 exact[node].meta["val"] = node.meta["val"]
             else:
                 node.meta["is_claimed"] = True  # it may be a result itself
@@ -144,7 +95,9 @@ def protect(graph: Graph) -> None:
         ):
             graph.forward(node, size)
     for node in graph.nodes():
-        if not (takes_any_strides(node) or is_call(node, aten.sym_size, operator.getitem)):
+        if not (
+            takes_any_strides(node) or is_call(node, aten.sym_size, aten.copy_, operator.getitem)
+        ):
             for operand in node.all_input_nodes:
                 node.replace_input_with(operand, exactly(operand, node))
     graph.prune()
@@ -158,8 +111,19 @@ def finish(graph: Graph) -> None:
     claimed = {node for node in graph.nodes() if "is_claimed" in node.meta}
     for node in graph.nodes(steps.restride):
         value = node.args[0]
-        node.update_arg(2, value in claimed or value.op != "call_function" or is_view(value))
+        is_shared = value in claimed or value.op != "call_function" or is_view(value)
+        node.update_arg(2, is_shared or "must_copy" in node.meta)
         claimed.add(value)
+        if is_call(value, aten._to_copy) and len(value.users) == 1:
+            set_format(value, node.args[1])
+
+
+def set_format(cast: fx.Node, order: tuple[int, ...]) -> None:
+    """Let a cast give its result this order of axes, if PyTorch has a name for it."""
+    if order == tuple(range(len(order))):
+        cast.update_kwarg("memory_format", torch.contiguous_format)
+    elif len(order) in (4, 5) and order == channels_last_order(len(order)):
+        cast.update_kwarg("memory_format", memory_format(len(order), True))
 
 
 def fastest_axes(graph: Graph) -> dict[fx.Node, int | None]:
@@ -173,9 +137,11 @@ def fastest_axes(graph: Graph) -> dict[fx.Node, int | None]:
 
 def _fastest(node: Any, found: dict[fx.Node, int | None]) -> int | None:
     own = spec(node)
-    if is_call(node, markers.convolution):
-        return 1
     source = node.args[0] if is_call(node, operator.getitem) else node
+    if is_call(node, markers.convolution) or "is_channels_last" in node.meta:
+        return 1
+    if node.op == "placeholder":
+        return node.meta.get("fastest_axis", _traced(node))  # a value that the forward pass saved
     inputs = [one for one in source.all_input_nodes if one in found]
     if not (inputs and takes_any_strides(node)):
         return _traced(node)

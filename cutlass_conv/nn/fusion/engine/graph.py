@@ -17,10 +17,14 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from cutlass_conv.nn.fusion import steps
 from cutlass_conv.nn.fusion.engine import markers
+from cutlass_conv.nn.fusion.engine.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
 from cutlass_conv.ops.operator import DTYPES
 
 aten = torch.ops.aten
 _UNPREDICTABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
+
+# What says where a node comes from: its layer, its direction, and whether it is checkpointed.
+_ORIGIN = "nn_module_stack", "partitioner_tag", "recompute", "ac_graph_id"
 
 
 class Spec(NamedTuple):
@@ -106,12 +110,28 @@ def is_view(node: Any) -> bool:
     )
 
 
+def base_of(node: Any) -> Any:
+    """The value that it is a view of, or else itself."""
+    return base_of(node.args[0]) if is_view(node) else node
+
+
+def is_backward(node: fx.Node) -> bool:
+    """In a graph that has both passes."""
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def results_of(node: Any) -> dict[int, Any]:
+    """By index, those of a call with several results that are used."""
+    return {user.args[1]: user for user in node.users if user.users}
+
+
 def is_pure(node: Any) -> bool:
     """Whether its arguments decide its result, and it does nothing else."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return is_call(node, operator.getitem, steps.restride, *markers.ALL)
-    is_known = node.target.namespace == "aten" or node.target is markers.INTERPOLATE
+    is_known = node.target.namespace == "aten" or node.target in (INTERPOLATE, INTERPOLATE_BACKWARD)
     is_unset = "empty" in name_of(node) or not node.target._schema.returns
+    is_known = is_known and not node.target._schema.is_mutable
     return is_known and not is_unset and _UNPREDICTABLE.isdisjoint(node.target.tags)
 
 
@@ -123,6 +143,8 @@ class Graph:
         self._weights = {self.inputs[i] for i in weights}
         self._sizes: dict[Any, fx.Node] = {}  # by formula, and so by symbol
         for node in self.nodes():
+            if "fwd_nn_module_stack" in node.meta:
+                node.meta.setdefault("nn_module_stack", node.meta["fwd_nn_module_stack"])
             value = node.meta.get("val")
             is_plain = isinstance(value, Tensor) and value.layout is torch.strided
             if is_plain and not free_unbacked_symbols(value):
@@ -151,7 +173,7 @@ class Graph:
         """A new call before `at`, from the same layer, whose result has the `Spec` `gives`."""
         with self.fx.inserting_before(at):
             node = self.fx.call_function(target, args)
-        node.meta = {"spec": gives, "nn_module_stack": at.meta.get("nn_module_stack")}
+        node.meta = {"spec": gives} | {key: at.meta[key] for key in _ORIGIN if key in at.meta}
         return node
 
     def replace(self, old: fx.Node, target: Callable[..., Any], *args: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,12 @@ from cutlass_conv.generator.arch import WARP
 from cutlass_conv.kernels.pointwise.routes import MOST_RUNS
 from cutlass_conv.nn.fusion.engine import markers
 from cutlass_conv.nn.fusion.engine.graph import Graph, aten, is_call, same, spec
-from cutlass_conv.nn.fusion.engine.lowering import Lowering, is_elementwise, sums_channels
+from cutlass_conv.nn.fusion.engine.lowering import (
+    Lowering,
+    is_elementwise,
+    is_inlined,
+    sums_channels,
+)
 from cutlass_conv.nn.fusion.engine.markers import Convolution
 from cutlass_conv.nn.fusion.engine.neighbours import next_to_convolutions
 from cutlass_conv.nn.fusion.engine.placing import is_aligned
@@ -78,6 +84,11 @@ def has_unreached_pixels(node: Any) -> bool:
     return call.transposed and any(k < s or math.gcd(s, d) > 1 for k, s, d in axes)
 
 
+def _stored_inputs(node: fx.Node) -> Iterator[fx.Node]:
+    for one in node.all_input_nodes:
+        yield from _stored_inputs(one) if is_inlined(one) else [one]
+
+
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.place = {node: i for i, node in enumerate(graph.fx.nodes)}
@@ -93,13 +104,15 @@ class _Finder:
 
     def start_pass(self, node: Any) -> None:
         samples = is_call(node, *markers.SAMPLING)
+        if is_inlined(node):
+            return
         if node not in self.near or not (samples or is_elementwise(node) or sums_channels(node)):
             return
         if same(spec(node).shape, spec(node).per_image):
             node.meta.setdefault("why", Obstacle.SMALL)
             return
         shape = spec(node.args[0] if sums_channels(node) else node).shape
-        whole = [one for one in node.all_input_nodes if spec(one) and spec(one).dtype in DTYPES]
+        whole = [one for one in _stored_inputs(node) if spec(one) and spec(one).dtype in DTYPES]
         whole = [one for one in whole if same(spec(one).shape, shape)]
         if not (samples or whole):
             node.meta.setdefault("why", Obstacle.BROADCAST)
@@ -107,6 +120,7 @@ class _Finder:
         group = self.grown(Group(node, [node]) if samples else Group(whole[0], []), node)
         is_worth_it = len(group.members) > 1 or any(
             is_call(one, *markers.NORMS, *markers.SAMPLING)
+            or any(map(is_inlined, one.all_input_nodes))
             or any(is_call(user, aten.cat) and is_aligned(user) for user in one.users)
             for one in group.members
         )
@@ -123,7 +137,8 @@ class _Finder:
         others = [
             user for user in source.users if not members and self.place[user] >= self.place[seed]
         ]
-        queue = [(self.place[user], user) for user in (source.users if members else others)]
+        first = source.users if members else dict.fromkeys([seed, *others])
+        queue = [(self.place[user], user) for user in first]
         heapq.heapify(queue)
         is_convolution = bool(members) and group.convolves
         while queue:
@@ -155,7 +170,7 @@ class _Finder:
 
     def _obstacle(self, group: Group, node: Any, is_convolution: bool) -> Obstacle | None:
         own = spec(group.source)
-        if node in self.taken:
+        if node in self.taken or is_inlined(node):
             return Obstacle.TAKEN
         if is_convolution and has_unreached_pixels(group.source):
             return Obstacle.UNREACHED_PIXELS

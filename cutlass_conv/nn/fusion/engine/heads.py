@@ -11,6 +11,7 @@ from torch import fx
 from cutlass_conv.nn.fusion.engine import markers
 from cutlass_conv.nn.fusion.engine.graph import arguments, aten, is_call, name_of, same, spec
 from cutlass_conv.nn.fusion.engine.grouping import Group
+from cutlass_conv.nn.fusion.engine.lowering import is_inlined
 from cutlass_conv.nn.fusion.engine.markers import Convolution
 from cutlass_conv.nn.fusion.engine.norms import step_of
 
@@ -78,7 +79,7 @@ def _affine_step(node: Any, last: fx.Node, constants: set[fx.Node]) -> tuple | N
 
 def _residual(node: Any, last: fx.Node) -> Any:
     other = _other(node, last) if is_call(node, aten.add) else None
-    is_alike = spec(other) and spec(other).dtype is spec(last).dtype
+    is_alike = spec(other) and spec(other).dtype is spec(last).dtype and not is_inlined(other)
     return other if is_alike and same(spec(other).shape, spec(last).shape) else None
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from cutlass_conv.errors import UnsupportedError
 from cutlass_conv.expression import FORMAT_VERSION
 from cutlass_conv.nn.fusion.engine import markers
+from cutlass_conv.nn.fusion.engine.derivatives import DERIVATIVES
 from cutlass_conv.nn.fusion.engine.graph import arguments, aten, is_call, is_pure, name_of, spec
 from cutlass_conv.nn.fusion.report import Obstacle
 from cutlass_conv.ops.epilogues.rules import ALIASES, RULES, Rule
@@ -42,11 +43,25 @@ def _affine(result: Any, gain: Any, bias: Any) -> Any:
 def _group_norm(
     tape: Any, input: Any, mean: Any, variance: Any, gain: Any, bias: Any, eps: float
 ) -> Any:
+    return _normalize(tape, input, mean, (variance + eps).rsqrt(), gain, bias)
+
+
+def _normalize(tape: Any, input: Any, mean: Any, rstd: Any, gain: Any, bias: Any) -> Any:
     """All that is the same at every pixel comes first, so that a kernel can hoist it."""
-    factor = _affine((variance + eps).rsqrt(), gain, None)
+    factor = _affine(rstd, gain, None)
     return (
         (input - mean) * factor if bias is None else tape.apply("fma", input - mean, factor, bias)
     )
+
+
+def _normalize_backward(
+    tape: Any, gradient: Any, rstd: Any, gain: Any, through_moments: tuple, dtype: torch.dtype
+) -> Any:
+    factor = _affine(rstd, gain, None)
+    if not through_moments:
+        return gradient * factor
+    input, mean, slope, offset = through_moments
+    return tape.apply("fma", gradient, factor, tape.apply("fma", input - mean, slope, offset))
 
 
 def _layer_norm(tape: Any, input: Any, gain: Any, bias: Any, eps: float) -> Any:
@@ -59,6 +74,7 @@ def _rms_norm(tape: Any, input: Any, gain: Any, eps: float) -> Any:
 
 _RULES: dict[str, Rule] = {
     **{name: rule for name, rule in RULES.items() if name not in _NOT_ELEMENTWISE},
+    **DERIVATIVES,
     "elu": _elu,
     "rsub": lambda tape, input, other, alpha=1: RULES["sub"](tape, other, input, alpha=alpha),
     "prelu_kernel": lambda tape, input, weight: tape.apply(
@@ -67,6 +83,8 @@ _RULES: dict[str, Rule] = {
     "to_copy": lambda tape, input, **_: Value(tape, input.name),
     "batch_norm": lambda tape, *operands: tape.apply("fma", *operands),
     "group_norm": _group_norm,
+    "normalize": _normalize,
+    "normalize_backward": _normalize_backward,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
 }
@@ -80,6 +98,11 @@ def is_elementwise(node: Any) -> bool:
     """Whether each result comes from the operands' values at its own place."""
     is_one = spec(node) is not None and _rule_of(node) is not None
     return is_one and not is_call(node, markers.layer_norm, markers.rms_norm)
+
+
+def is_inlined(node: fx.Node) -> bool:
+    """Whether a launch that needs it computes it again, so that it is never stored."""
+    return "is_inlined" in node.meta
 
 
 def reduced_axes(node: Any) -> list[int]:
@@ -110,6 +133,9 @@ class Lowering(Tape):
         """Add a node, or say why that cannot be done. The lowering is then of no more use."""
         if obstacle := self._obstacle(node):
             return obstacle
+        for one in filter(is_inlined, node.all_input_nodes):
+            if one not in self._values and (obstacle := self.take(one)):
+                return obstacle
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
         try:
             if is_call(node, *REDUCTIONS):

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cutlass_conv.nn.fusion import steps
+from cutlass_conv.nn.fusion.engine.interpolation import interpolate, interpolate_backward
 from cutlass_conv.nn.fusion.runtime import fold
+from cutlass_conv.ops.channels_last import BACKWARD_CHANNELS_LAST
 from cutlass_conv.ops.convolution import as_aten_wants
 from cutlass_conv.ops.fused import wide_type
 from cutlass_conv.ops.geometry import Geometry
-from cutlass_conv.ops.operator import LIBRARY
 from cutlass_conv.ops.packing import pack
 from cutlass_conv.ops.steps import statistics
+from cutlass_conv.ops.steps.statistics import gradient_sums, norm_moments
 from cutlass_conv.planning.grouping import GroupPacking
 
 
@@ -40,6 +43,41 @@ def convolution(*args: Any) -> Tensor:
     input, geometry = as_aten_wants(call.input, Geometry(*call[3:9]))
     result = torch.ops.aten.convolution(input, call.weight, call.bias, *geometry)
     return result if call.partial is None else result + call.partial
+
+
+def convolution_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The arguments of our operator of that name, with pins for its target."""
+    return BACKWARD_CHANNELS_LAST.below_autograd(*args[:-1], steps.target(args[-1]))
+
+
+def normalize(input: Tensor, mean: Tensor, rstd: Tensor, gain: Any, bias: Any) -> Tensor:
+    result = (input - mean) * (rstd if gain is None else rstd * gain)
+    return (result if bias is None else result + bias).to(input.dtype)
+
+
+def normalize_backward(
+    gradient: Tensor, rstd: Tensor, gain: Any, through_moments: tuple, dtype: torch.dtype
+) -> Tensor:
+    """`through_moments` is empty for a frozen norm, and else as `statistics` describes."""
+    result = gradient * (rstd if gain is None else rstd * gain)
+    if through_moments:
+        input, mean, slope, offset = through_moments
+        result = result + ((input - mean) * slope + offset)
+    return result.to(dtype)
+
+
+def frozen_moments(mean: Tensor, variance: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Running statistics, as `norm_moments` would give a batch's."""
+    return torch.stack([mean.to(dtype), (variance.to(dtype) + eps).rsqrt()])[:, None]
+
+
+def of_groups(both: Tensor, members: int) -> Tensor:
+    """Moments with one value for each group, and not for each channel."""
+    return both[..., ::members].contiguous()
+
+
+def of_channels(both: Tensor, members: int) -> Tensor:
+    return both[..., None].expand(*both.shape, members).contiguous().flatten(2)
 
 
 def batch_norm(input: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -83,12 +121,7 @@ def upsample(input: Tensor, factors: Sequence[int]) -> Tensor:
     return F.interpolate(input, [n * f for n, f in zip(input.shape[2:], factors, strict=True)])
 
 
-def interpolate(input: Tensor, *settings: Any) -> Tensor:
-    with torch._C._DisableAutocast():
-        return F.interpolate(input, *settings)
-
-
-def folded(weight: Tensor, channels: int, bias: Any, steps: Sequence[tuple]) -> tuple:
+def folded(weight: Tensor, channels: int, bias: Any, affine: Sequence[tuple]) -> tuple:
     """A scale and a bias for each channel, in at least fp32, or None where there is none."""
 
     def spread(value: Any) -> Any:
@@ -96,7 +129,7 @@ def folded(weight: Tensor, channels: int, bias: Any, steps: Sequence[tuple]) -> 
             return weight.new_full((channels,), value, dtype=wide_type(weight))
         return None if value is None else value.expand(channels)
 
-    return tuple(map(spread, fold(weight, bias, steps)))
+    return tuple(map(spread, fold(weight, bias, affine)))
 
 
 def packed(weight: Tensor, packing: tuple | None) -> Tensor:
@@ -120,15 +153,11 @@ def over_upsampling(weight: Tensor, factors: Sequence[int]) -> Tensor:
     return total.to(weight.dtype)
 
 
-# AOTAutograd would take `F.interpolate` apart into many slow steps, so it sees this operator.
-LIBRARY.define(
-    "interpolate(Tensor input, SymInt[]? size, float[]? scale_factor, str mode, "
-    "bool? align_corners, bool? recompute_scale_factor, bool antialias) -> Tensor"
-)
-LIBRARY.impl("interpolate", interpolate, "CompositeExplicitAutograd")
-INTERPOLATE = torch.ops.cutlass_conv.interpolate.default
-torch.library.register_fake(INTERPOLATE, interpolate, lib=LIBRARY)
-
-NORMS = batch_norm, group_norm, layer_norm, rms_norm
+NORMS = batch_norm, group_norm, layer_norm, rms_norm, normalize, normalize_backward
 SAMPLING = max_pool, upsample
-ALL = convolution, *NORMS, *SAMPLING, moments, moment, interpolate, folded, packed, over_upsampling
+MEASURING = moments, norm_moments, gradient_sums  # their first argument
+ALL = (
+    *(convolution, convolution_backward, interpolate, interpolate_backward),
+    *(*NORMS, *SAMPLING, *MEASURING, moment, frozen_moments, of_groups, of_channels),
+    *(folded, packed, over_upsampling),
+)

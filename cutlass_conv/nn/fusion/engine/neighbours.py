@@ -13,7 +13,10 @@ from cutlass_conv.nn.fusion.engine.graph import Graph, aten, is_call, is_image, 
 
 
 def next_to_convolutions(graph: Graph) -> set[fx.Node]:
-    """The images that come channels-last from a convolution, or that go to one as they are."""
+    """The images that come channels-last from a convolution, or that go to one as they are.
+
+    In one pass of a training step, that convolution may be in the other.
+    """
     axes, constants = fastest_axes(graph), graph.constants()
     after, before = set[fx.Node](), set[fx.Node]()
     for node in graph.nodes():
@@ -21,13 +24,14 @@ def next_to_convolutions(graph: Graph) -> set[fx.Node]:
         if is_reached or is_call(node, markers.convolution):
             after.add(node)
     for node in reversed(graph.fx.nodes):
-        if is_call(node, markers.convolution):
+        if is_call(node, markers.convolution, markers.convolution_backward):
             before.add(node.args[0])
         elif node in before and _passes_on(node) and not is_view(node):
             before.update(one for one in node.all_input_nodes if _has_channels_of(one, node))
     for node in after:
         node.meta["is_after"] = True
     near = before | {node for node in after if axes.get(node) == 1}
+    near.update(node for node in graph.nodes() if "was_near" in node.meta)
     return {node for node in near - constants if is_image(node) and _has_elements(graph, node)}
 
 

@@ -60,6 +60,11 @@ def decompose(graph: Graph) -> None:
                 graph.fx.erase_node(stale)
         else:
             node.update_arg(0, graph.add(node, aten.contiguous.default, node.args[0]))
+    for node in graph.nodes(aten.native_group_norm_backward.default):
+        node.args = (
+            *(graph.add(node, aten.contiguous.default, t) for t in node.args[:2]),
+            *node.args[2:],
+        )
     for node in graph.nodes(aten.mean.dim, aten.var.correction, aten.std.correction):
         source = node.args[0]
         is_spatial = is_image(source) and reduced_axes(node) == [*range(2, spec(source).rank)]
@@ -107,7 +112,7 @@ def _is_reused(source: fx.Node) -> bool:
     return len(source.users) > 1 or _squared(source) is not None
 
 
-def _per_channel(graph: Graph, at: fx.Node, vector: Any, rank: int) -> Any:
+def per_channel(graph: Graph, at: fx.Node, vector: Any, rank: int) -> Any:
     if vector is None or spec(vector).rank == 0:
         return vector
     shape = spec(vector).shape[-1], *[1] * (rank - 2)
@@ -123,7 +128,7 @@ def _batch_norm(graph: Graph, node: Any, result: fx.Node) -> fx.Node:
     both = graph.add(result, markers.folded, like, own.shape[1], None, [step])
     gives = Spec(own.shape[1:2], wide_type(spec(like).dtype), own.device)
     vectors = (graph.add(result, operator.getitem, both, i, gives=gives) for i in range(2))
-    operands = [_per_channel(graph, result, vector, own.rank) for vector in vectors]
+    operands = [per_channel(graph, result, vector, own.rank) for vector in vectors]
     return graph.replace(result, markers.batch_norm, input, *operands)
 
 
@@ -137,7 +142,7 @@ def _group_norm(
 ) -> fx.Node:
     input, rank = given["input"], spec(result).rank
     moments = [measured(result, input, given["group"], which) for which in (_MEAN, _VARIANCE)]
-    vectors = [_per_channel(graph, result, given[name], rank) for name in ("weight", "bias")]
+    vectors = [per_channel(graph, result, given[name], rank) for name in ("weight", "bias")]
     return graph.replace(result, markers.group_norm, input, *moments, *vectors, given["eps"])
 
 
@@ -304,7 +309,7 @@ def _undo_permutation(graph: Graph, entry: Any) -> None:
         return
     for node in inner[1:]:
         for one in outer.intersection(node.all_input_nodes):
-            node.replace_input_with(one, _per_channel(graph, node, one, rank))
+            node.replace_input_with(one, per_channel(graph, node, one, rank))
         if spec(node):
             node.meta["spec"] = spec(node)._replace(shape=tuple(spec(node).shape[i] for i in back))
         if is_call(node, *REDUCTIONS):

@@ -21,6 +21,7 @@ from cutlass_conv.nn.fusion.engine.graph import (
     spec,
 )
 from cutlass_conv.nn.fusion.engine.neighbours import next_to_convolutions
+from cutlass_conv.ops.channels_last import channels_last_order
 from cutlass_conv.ops.operator import DTYPES
 
 
@@ -45,7 +46,7 @@ class Places:
         self._edges: dict[fx.Node, list[Any]] = {}
         self.cats: list[Any] = []
         for cat in graph.nodes(aten.cat) if writes_slices else ():
-            if cat not in near or not is_aligned(cat):
+            if cat not in near or not is_aligned(cat) or "is_returned" in cat.meta:
                 continue
             parts, axis = cat.args
             for i, part in enumerate(parts):
@@ -69,7 +70,7 @@ class Places:
         return self.empty(at, spec(result), _is_wanted_channels_last(result))
 
     def empty(self, at: fx.Node, own: Spec, channels_last: bool = True) -> fx.Node:
-        order = (0, *range(2, own.rank), 1) if channels_last else tuple(range(own.rank))
+        order = channels_last_order(own.rank) if channels_last else tuple(range(own.rank))
         shape = self._graph.size(own.shape)
         return self._graph.add(at, steps.empty, shape, order, own.dtype, own.device, gives=own)
 

@@ -9,32 +9,42 @@ from typing import Any
 import torch
 from torch import fx
 
+from cutlass_conv.nn.fusion import steps
 from cutlass_conv.nn.fusion.engine import markers
 from cutlass_conv.nn.fusion.engine.formats import RESHAPES, takes_any_strides
 from cutlass_conv.nn.fusion.engine.graph import (
     Graph,
     arguments,
     aten,
+    base_of,
     hint,
     is_call,
     is_image,
+    is_view,
     number,
     same,
     spec,
 )
+from cutlass_conv.nn.fusion.engine.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
 
 _NEUTRAL = {aten.mul: 1, aten.div: 1, aten.add: 0, aten.sub: 0}
 # Up to here, PyTorch's floating-point index of the nearest pixel is the exact one.
 _LARGEST_FACTOR = 8
 
 
-def simplify(graph: Graph) -> None:
+def simplify(graph: Graph, saves: bool = False) -> None:
+    """If the graph `saves` values for a backward pass, none may come to share memory with an input
+    or a result, which the caller is free to change."""
     for node in graph.nodes(aten.split, aten.split_with_sizes):
         _split_into_slices(graph, node)
     for node in graph.nodes(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices):
         _drop_indices(graph, node)
-    for node in graph.nodes(markers.INTERPOLATE):
+    for node in graph.nodes(INTERPOLATE):
         _recognize_upsampling(graph, node)
+    for node in graph.nodes(INTERPOLATE_BACKWARD):
+        node.target = markers.interpolate_backward
+    for node in graph.nodes(aten.div.Scalar):
+        _divide_before_expanding(graph, node)
 
     seen: dict[tuple, fx.Node] = {}
     for node in graph.nodes():
@@ -43,10 +53,33 @@ def simplify(graph: Graph) -> None:
         if is_call(node, aten.cat):
             _flatten_cat(node)
         equal = _unchanged_input(graph, node)
-        equal = equal or seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        if equal and saves and not is_view(node) and _is_outside(base_of(equal)):
+            equal = None
+        place = node.meta.get("partitioner_tag"), node.meta.get("recompute")
+        equal = equal or seen.setdefault((node.target, repr((node.args, node.kwargs)), place), node)
         if equal is not node:
+            if saves and not is_view(node):
+                for one in (*_restrides(node), *_restrides(base_of(equal))):
+                    one.meta["must_copy"] = True
             graph.forward(node, equal)
     graph.prune()
+
+
+def _is_outside(node: fx.Node) -> bool:
+    return node.op != "call_function" or "is_claimed" in node.meta
+
+
+def _restrides(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if is_call(user, steps.restride)]
+
+
+def _divide_before_expanding(graph: Graph, node: Any) -> None:
+    """The gradient of a mean then stays small."""
+    expanded, divisor = node.args
+    if is_call(expanded, aten.expand) and spec(node) and spec(small := expanded.args[0]):
+        gives = spec(small)._replace(dtype=spec(node).dtype)
+        quotient = graph.add(node, aten.div.Scalar, small, divisor, gives=gives)
+        graph.replace(node, aten.expand.default, quotient, expanded.args[1])
 
 
 def only_result(node: fx.Node) -> Any:
