@@ -18,6 +18,12 @@ def channels_last_order(rank: int) -> tuple[int, ...]:
     return 0, *range(2, rank), 1
 
 
+def axis_order(tensor: Tensor) -> tuple[int, ...]:
+    """The same for any tensor. Symbolic strides count as they were in the traced call."""
+    strides = [n if isinstance(n, int) else int(n.node.hint or 0) for n in tensor.stride()]
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
 def _channels_last(like: Tensor, device: torch.device | str) -> Tensor:
     order = channels_last_order(like.dim())
     return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=device)

@@ -62,6 +62,13 @@ class Forward(Operator):
         input, geometry = as_aten_wants(call.input, geometry_of(call))
         return [torch.ops.aten.convolution(input, call.weight, call.bias, *geometry)]
 
+    def _fake(self, *args: Any) -> Any:
+        """A compiler comes here before it runs its passes."""
+        from cutlass_conv.ops.inductor import join_inductor
+
+        join_inductor()
+        return super()._fake(*args)
+
 
 class Backward(Operator):
     """A gradient that `output_mask` leaves out comes back with no elements."""

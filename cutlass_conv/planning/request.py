@@ -229,6 +229,8 @@ class Sampling(Enum):
     SAME = "same"
     MAXIMUM = "maximum"  # of a window, whose padding never wins
     NEAREST = "nearest"  # each pixel is repeated `stride` times
+    ARGMAX = "argmax"  # the maximum, and as a second output the number of the tap that won
+    UNPOOL = "unpool"  # the gradient of that: the sum over the windows that the pixel won
 
 
 @dataclass(frozen=True)
@@ -242,6 +244,7 @@ class Pointwise:
     constants: tuple[float, ...] = ()
     sampling: Sampling = Sampling.SAME
     axes: tuple[Axis, ...] = ()  # of the sampling
+    winners: View | None = None  # for unpooling, shaped and typed as the source
     arithmetic: FamilyArithmetic | None = None
 
     name = "pointwise"

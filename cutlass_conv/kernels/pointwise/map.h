@@ -9,8 +9,8 @@
 
 namespace cutlass_conv::pointwise {
 
-// Which pixels of the source an output reads. `kNearest` repeats each one `stride` times.
-enum class Sampling { kSame, kMaximum, kNearest };
+// Which pixels of the source an output reads, as `Sampling` in `request.py` describes.
+enum class Sampling { kSame, kMaximum, kNearest, kArgmax, kUnpool };
 
 // An operand that is the same at every pixel of an image, and any other.
 template <class T>
@@ -31,9 +31,9 @@ struct Window {
 
 template <class Sum, int kOperands, int kConstants>
 struct MapParams {
-  Operand source, operands[kOperands];
+  Operand source, winners, operands[kOperands];
   Tensor outputs[2];
-  // A bit for each that can be accessed in vectors: the outputs, the source, and the operands.
+  // A bit for each that can be accessed in vectors: the outputs, and then those.
   int64_t aligned;
   Window frames, rows, columns;
   int64_t channels;
@@ -142,24 +142,39 @@ struct Map {
       }
     }
 
-    CUTLASS_CONV_DEVICE Own sample(Pixel at) const {
+    CUTLASS_CONV_DEVICE Own sample(Pixel at, Own& winners) const {
       if constexpr (kSampling == Sampling::kNearest) {
         at = {0, p.frames.stride.quotient(at.d), p.rows.stride.quotient(at.h),
               p.columns.stride.quotient(at.w)};
       }
-      if constexpr (kSampling != Sampling::kMaximum) {
+      if constexpr (kSampling == Sampling::kSame || kSampling == Sampling::kNearest) {
         return load<Source>(p.source, 2, at);
-      } else {
-        Own largest = filled(-INFINITY);
-        visit(p.frames, at.d, [&](int d) {
-          visit(p.rows, at.h, [&](int h) {
-            visit(p.columns, at.w, [&](int w) {
-              const Own values = load<Source>(p.source, 2, {0, d, h, w});
-              largest = each<Rounding::Math::maximum>(largest, values);
-            });
-          });
+      }
+      Own result = filled(kSampling == Sampling::kUnpool ? 0 : -INFINITY);
+      winners = filled(-1);
+      visit(p.frames, at.d, 0, [&](int d, int t) {
+        visit(p.rows, at.h, t, [&](int h, int r) {
+          visit(p.columns, at.w, r,
+                [&](int w, int tap) { take({0, d, h, w}, tap, result, winners); });
         });
-        return largest;
+      });
+      return result;
+    }
+
+    // One tap of a window. As in PyTorch, the first of equal values wins, and the last NaN.
+    CUTLASS_CONV_DEVICE void take(Pixel at, Sum tap, Own& result, Own& winners) const {
+      const Own values = load<Source>(p.source, 2, at);
+      if constexpr (kSampling == Sampling::kUnpool) winners = load<Source>(p.winners, 3, at);
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) {
+        const Sum value = values.at[e];
+        if constexpr (kSampling == Sampling::kUnpool) {
+          if (winners.at[e] == tap) result.at[e] += value;
+        } else if constexpr (kSampling == Sampling::kMaximum) {
+          result.at[e] = Rounding::Math::maximum(result.at[e], value);
+        } else if (winners.at[e] < 0 || value > result.at[e] || value != value) {
+          result.at[e] = value, winners.at[e] = tap;
+        }
       }
     }
 
@@ -182,12 +197,20 @@ struct Map {
     return values;
   }
 
+  // Calls `body` with each place of the source that a tap joins to `out`, and that tap's number,
+  // whose slower digits are `outer`.
   template <class Body>
-  static CUTLASS_CONV_DEVICE void visit(const Window& window, int out, Body body) {
-    int at = out * int(window.stride.value) - int(window.pad);
+  static CUTLASS_CONV_DEVICE void visit(const Window& window, int out, int outer, Body body) {
+    const int taps = window.taps;
 #pragma unroll 1
-    for (int tap = 0; tap < int(window.taps); ++tap, at += int(window.dilation)) {
-      if (uint32_t(at) < uint32_t(window.size)) body(at);
+    for (int tap = 0; tap < taps; ++tap) {
+      const int shift = tap * int(window.dilation) - int(window.pad);
+      int at = out * int(window.stride.value) + shift;
+      if constexpr (kSampling == Sampling::kUnpool) {
+        at = out - shift;
+        if (at < 0 || window.stride.divmod(at) != 0) continue;
+      }
+      if (uint32_t(at) < uint32_t(window.size)) body(at, outer * taps + tap);
     }
   }
 
@@ -209,7 +232,7 @@ struct Map {
     auto load_operands = [&](auto is_held, Pixel at) {
       for_each<kOperands>([&](auto i) {
         if constexpr (OperandType<i>::kIsHeld == decltype(is_held)::value) {
-          operands[i] = lane.template load<typename OperandType<i>::Type>(p.operands[i], 3 + i, at);
+          operands[i] = lane.template load<typename OperandType<i>::Type>(p.operands[i], 4 + i, at);
         }
       });
     };
@@ -226,7 +249,8 @@ struct Map {
 #pragma unroll 1
     for (int index = start; index < end; index += depth) {
       const Pixel at = next;
-      const Own y = fetches_ahead ? widened<Source>(ahead) : lane.sample(at);
+      Own winners;
+      const Own y = fetches_ahead ? widened<Source>(ahead) : lane.sample(at, winners);
       next = pixel_at(min(index + depth + level, end - 1));
       lane.template fetch<Source>(p.source, next, ahead, fetches_ahead && index + depth < end);
       load_operands(std::false_type{}, at);
@@ -235,6 +259,7 @@ struct Map {
       if (index + level >= end) continue;
 #pragma unroll
       for (int i = 0; i < Expression::kOutputs; ++i) lane.store(i, at, results[i]);
+      if constexpr (kSampling == Sampling::kArgmax) lane.store(1, at, winners);
     }
   }
 };

@@ -18,7 +18,7 @@ from cutlass_conv.kernels.pointwise.spec import MapSpec, MeasureSpec
 from cutlass_conv.planning import staging
 from cutlass_conv.planning.cost import Work, sm_fill
 from cutlass_conv.planning.plan import Draft, Fields, Route
-from cutlass_conv.planning.request import AnyTask, GradientSums, Measurement, Pointwise, Sampling
+from cutlass_conv.planning.request import AnyTask, GradientSums, Measurement, Pointwise
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import Axis, ceil_div
 
@@ -71,7 +71,8 @@ def add_pointwise(draft: Draft, task: Pointwise) -> None:
                 copies.callback(draft.copy, outputs[-1], view)
                 draft.note_copy(view, "layout")
         source, operands = staged(task.source), tuple(map(staged, task.operands))
-        _launch(draft, replace(task, source=source, operands=operands, outputs=tuple(outputs)))
+        task = replace(task, source=source, winners=task.winners and staged(task.winners))
+        _launch(draft, replace(task, operands=operands, outputs=tuple(outputs)))
 
 
 def _is_held(view: View) -> bool:
@@ -105,9 +106,15 @@ def _launch(draft: Draft, task: Pointwise) -> None:
     each = max(1, min(_MOST_PIXELS, images * tiles * ceil_div(pixels, depth) // (2 * resident)))
     parts = ceil_div(pixels, each * depth)
     frames, rows, columns = map(_window, three_axes(task.axes or [Axis(n, n, 1) for n in sides]))
-    views = *(*task.outputs, task.output)[:2], task.source, *task.operands
+    views = (
+        *(*task.outputs, task.output)[:2],
+        task.source,
+        task.winners or task.source,
+        *task.operands,
+    )
     fields = {
         "source": operand_fields(task.source),
+        "winners": operand_fields(task.winners),
         "operands": list(map(operand_fields, task.operands)) or None,
         "outputs": [*map(written_tensor, task.outputs), None][:2],
         "aligned": sum(
@@ -126,12 +133,14 @@ def _launch(draft: Draft, task: Pointwise) -> None:
     }
 
     blocks, whole = images * parts * tiles, [v for v in task.operands if not _is_held(v)]
-    taps = math.prod(axis.taps for axis in task.axes) if task.sampling is Sampling.MAXIMUM else 1
+    taps: float = math.prod(axis.taps for axis in task.axes)
+    if task.winners:
+        taps *= 2 / math.prod(axis.stride for axis in task.axes)
     moved = sum(map(_stored_bytes, (*task.outputs, *task.operands)))
     accesses = (taps + len(whole) + len(task.outputs)) * (_ACCESS + _ELEMENT * kernel.width)
     per_pixel = _PIXEL + kernel.runs * (accesses + kernel.width * instructions_of(task.function))
     work = Work(
-        moved + _stored_bytes(task.source),
+        moved + _stored_bytes(task.source) * (1 + bool(task.winners)),
         fill=sm_fill(blocks, draft.info),
         l2_bytes=moved + task.output.count * task.source.dtype.size * taps,
         instructions=blocks * kernel.threads / WARP * (_THREAD + each * per_pixel),

@@ -13,9 +13,8 @@ from cutlass_conv.nn.fusion.capturing import (
     through_aten,
     with_our_convolutions,
 )
-from cutlass_conv.nn.fusion.engine import rewrite
 from cutlass_conv.nn.fusion.engine.graph import Graph
-from cutlass_conv.nn.fusion.training import TrainingStep, weight_places
+from cutlass_conv.nn.fusion.training import Finisher, Step
 
 NAME = "cutlass_conv"
 
@@ -35,20 +34,24 @@ def backend(
         raise ValueError(f"the {NAME} backend has one option, 'then', but got {unknown}")
     then = lookup_backend(options["then"]) if "then" in options else None
 
-    def finish(graph: Graph, inputs: list[Any]) -> Callable[..., Any]:
-        rewritten = fx.GraphModule(graph.module, graph.fx)
-        return then(rewritten, inputs) if then else rewritten.forward
+    def finish(graph: fx.GraphModule, _: Graph | None, inputs: list[Any]) -> Callable[..., Any]:
+        return then(graph, inputs) if then else graph.forward
 
-    def fused(aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        # Inductor can misplace an operator's write to a view.
-        return finish(rewrite(aten, weight_places(), packs=False, writes_slices=not then), inputs)
+    return compile_graph(module, example_inputs, finish, is_handed_on=bool(then))
 
+
+def compile_graph(
+    module: fx.GraphModule, inputs: list[Any], finish: Finisher, is_handed_on: bool = False
+) -> Callable[..., Any]:
+    """If `is_handed_on`, another compiler gets the rewritten graphs."""
     if not is_for_the_engine(module):
-        module = with_our_convolutions(module)
-        return then(module, example_inputs) if then else module.forward
-    if needs_gradients(module):
-        return TrainingStep(finish, is_handed_on=bool(then)).compile(module, example_inputs)
-    return through_aten(module, example_inputs, fused)
+        return finish(with_our_convolutions(module), None, inputs)
+    step = Step(finish, is_handed_on)
+    return (
+        step.train(module, inputs)
+        if needs_gradients(module)
+        else through_aten(module, inputs, step.infer)
+    )
 
 
 def register() -> None:

@@ -45,7 +45,9 @@ class Obstacle(StrEnum):
     TOO_MANY = "the launch before it has as many operands or steps as it can take"
     RESULTS = "the launch before it would have too many results, or one of another shape"
     UNREACHED_PIXELS = "the transposed convolution before it has pixels that no tap reaches"
-    BATCH_STATISTICS = "it uses the statistics of each batch"
+    BATCH_STATISTICS = "it uses the statistics of each batch"  # only in stored reports
+    OTHER_NORM = "its momentum or eps may change, or its tensors are of types that do not match"
+    SYNCHRONIZED = "it shares its statistics with other processes"
     NO_CONVOLUTION = "its input comes straight from no convolution"
     # Passes of our own.
     AWAITS_MOMENTS = "it needs the statistics of the whole image, so it is one pass after them"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_conv.nn.fusion import steps
 from cutlass_conv.nn.fusion.capturing import layer_of, module_frames
-from cutlass_conv.nn.fusion.engine.graph import is_call, name_of, size_in_bytes
-from cutlass_conv.nn.fusion.freezing import FrozenProgram
+from cutlass_conv.nn.fusion.engine import markers
+from cutlass_conv.nn.fusion.engine.graph import Graph, is_call, name_of, size_in_bytes
 from cutlass_conv.nn.fusion.migrating import Fold, fold_of
 from cutlass_conv.nn.fusion.report import Fusion, FusionReport, Leftover, Obstacle, Reason
-from cutlass_conv.nn.fusion.running import running_layer
+from cutlass_conv.nn.fusion.running import running_code, running_layer
 from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.ops.traffic import bytes_moved
 
@@ -33,6 +34,7 @@ class Reporter(TorchDispatchMode):
         self._left: list[Leftover] = []
         self._kept, self._root = dict(kept), ""  # the latter is the module last captured
         self._folds: list[Fold] = []
+        self._sources: dict[fx.Node, str | None] = {}  # the weight that each input of a graph is
         self.reading_values: set[str] = set()  # the layers that wait for the device
         self._plain_graph: tuple[str, str] | None = None  # in one: its module, and why it is left
         self._bytes: int | None = None  # that the node in hand has moved
@@ -49,7 +51,9 @@ class Reporter(TorchDispatchMode):
     def _layer(self) -> str:
         return ".".join(filter(None, (self._root, running_layer())))
 
-    def report(self, unreached: Iterable[str]) -> FusionReport:
+    def report(self, unreached: Iterable[str], known: Mapping[str, str] = {}) -> FusionReport:
+        """`known` are the reasons for all that is left of some layers."""
+        left = (replace(one, why=known.get(one.layer, one.why)) for one in self._left)
         idle = [Leftover(name, "convolution", Obstacle.UNREACHED, 0) for name in unreached]
         kept = dict(sorted(self._kept.items()))
         for name, why in kept.items():
@@ -57,17 +61,19 @@ class Reporter(TorchDispatchMode):
                 other != name and other.startswith(f"{name}.".lstrip(".")) for other in kept
             )
             kept[name] = Reason.PARENT if is_parent and why is Reason.OBJECTS else why
-        return FusionReport(tuple(self._fused), (*self._left, *idle), kept)
+        return FusionReport(tuple(self._fused), (*left, *idle), kept)
 
     def on_graph(
-        self, root: nn.Module, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]
+        self, root: nn.Module, graph: Graph | None, inputs: tuple, run: Callable[[], Any]
     ) -> Any:
         self._root = self._names[id(root)]
         module = self._note_python(is_in_graph=True)
-        if program is None:
+        if graph is None:
             self._plain_graph = module, Obstacle.OTHER_GRAPH if self._kept else Obstacle.NOT_NEXT
         else:
-            self._note_convolutions(program, module, inputs)
+            weights = *self._model.named_parameters(), *self._model.named_buffers()
+            names = {id(tensor): name for name, tensor in weights}
+            self._sources = {a: names.get(id(b)) for a, b in zip(graph.inputs, inputs, strict=True)}
         try:
             return run()
         finally:
@@ -76,28 +82,25 @@ class Reporter(TorchDispatchMode):
     def on_node(self, node: fx.Node, run: Callable[[], Any]) -> Any:
         self._bytes = 0
         result = run()
-        if self._bytes and node.target is not steps.convolve:
+        if is_call(node, steps.convolve, markers.convolution_backward):
+            self._note_convolutions(node)
+        elif self._bytes:
             self._left.append(Leftover(self._layer, _what(node), _why(node), self._bytes))
         self._bytes = None
         return result
 
-    def _note_convolutions(self, program: FrozenProgram, module: str, inputs: tuple) -> None:
-        sources = {
-            id(t): name
-            for name, t in (*self._model.named_parameters(), *self._model.named_buffers())
-        }
-        names = {
-            node: sources.get(id(one))
-            for node, one in zip(program.graph.inputs, inputs, strict=True)
-        }
-        for node in program.graph.nodes(steps.convolve):
-            for part in reversed(node.meta.get("parts", ())):
-                layer = layer_of(part["stack"], module)
-                self._fused.append(Fusion(layer, part["steps"]))
-                self._folds += filter(None, [fold_of(layer, part["call"], part["affine"], names)])
-            if why := node.meta["why"]:
-                layer, weight = layer_of(node.meta["nn_module_stack"], module), node.args[1]
-                self._left.append(Leftover(layer, "weight", why, 2 * size_in_bytes(weight)))
+    def _note_convolutions(self, node: fx.Node) -> None:
+        if is_call(node, markers.convolution_backward):
+            has_bias = node.args[9][2]  # type: ignore[index]
+            self._fused.append(Fusion(self._layer, ("bias gradient",) * has_bias))
+        for part in reversed(node.meta.get("parts", ())):
+            layer = ".".join(filter(None, (self._root, layer_of(part["stack"], running_code()))))
+            self._fused.append(Fusion(layer, part["steps"]))
+            self._folds += filter(
+                None, [fold_of(layer, part["call"], part["affine"], self._sources)]
+            )
+        if is_call(node, steps.convolve) and (why := node.meta["why"]):
+            self._left.append(Leftover(self._layer, "weight", why, 2 * size_in_bytes(node.args[1])))  # type: ignore[arg-type]
 
     def __torch_dispatch__(self, func: Any, _: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -157,12 +160,9 @@ def _why(node: fx.Node) -> str:
         return Obstacle.RESHAPE
     if name_of(node) == "convolution" or node.target in OPERATORS:
         return Obstacle.OTHER_CONVOLUTION
-    if name_of(node) in (
-        "native_batch_norm_legit",
-        "native_batch_norm",
-        "native_batch_norm_legit_functional",
-    ):
-        return Obstacle.BATCH_STATISTICS
+    is_norm = name_of(node).startswith(("native_batch_norm", "native_group_norm"))
+    if is_norm and any(one.meta.get("is_near") for one in node.users):
+        return Obstacle.OTHER_NORM
     if is_call(node, torch.ops.aten.cat) and node.meta.get("is_near"):
         return Obstacle.UNALIGNED
     if "is_last_pooling" in node.meta:

@@ -31,7 +31,8 @@ from cutlass_conv.nn.fusion.capturing import (
     through_aten,
     with_our_convolutions,
 )
-from cutlass_conv.nn.fusion.freezing import CapturedGraph, Frozen, FrozenProgram
+from cutlass_conv.nn.fusion.engine.graph import Graph
+from cutlass_conv.nn.fusion.freezing import CapturedGraph, Frozen
 from cutlass_conv.nn.fusion.weight_uses import move_weights_back
 
 # Dynamo gives up on a function after so many captures. Sizes of 0 and 1, dtypes, devices and
@@ -53,9 +54,9 @@ class Scalars(Enum):
 
 class Observer(Protocol):
     def on_graph(
-        self, root: nn.Module, program: FrozenProgram | None, inputs: tuple, run: Callable[[], Any]
+        self, root: nn.Module, graph: Graph | None, inputs: tuple, run: Callable[[], Any]
     ) -> Any:
-        """`root` is the captured module. `program` is None for a graph with nothing to fuse."""
+        """`root` is the captured module. `graph` is None for one with nothing to fuse."""
 
     def on_node(self, node: fx.Node, run: Callable[[], Any]) -> Any: ...
 
@@ -98,7 +99,7 @@ class Capture:
         modes = _get_current_dispatch_mode_stack()
         if not all(mode.is_infra_mode() or mode.ignore_compile_internals() for mode in modes):
             return self._method(module, *args, **kwargs)  # Dynamo would not capture either
-        self._compiled = self._compiled or _compiled(self._method)
+        self._compiled = self._compiled or compiled_apart(self._method, _backend)
         outer = getattr(_thread, "call", None)
         # A tool runs the module on stand-ins, whose constants are not to be kept.
         _thread.call = _Call(module, Frozen() if modes else frozen, changing, observer)
@@ -152,7 +153,9 @@ class _FillingWithTensors(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_apart(method: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """To be called with a module, a tuple of inputs and a dict of them."""
+
     def entry(self: nn.Module, args: tuple, kwargs: dict) -> Any:
         return method(self, *args, **kwargs)
 
@@ -161,7 +164,7 @@ def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     name = f"{ENTRY}_{next(_entries)}"
     code = entry.__code__.replace(co_name=name, co_qualname=name)
     own = types.FunctionType(code, entry.__globals__, name, closure=entry.__closure__)
-    return torch.compile(own, backend=_backend, **_isolation())
+    return torch.compile(own, backend=backend, **_isolation())
 
 
 @cache
@@ -187,30 +190,37 @@ def _run(graph: CapturedGraph, *inputs: Any) -> Any:
     bound = graph.bind(inputs, call.frozen, call.weight_ids)
     if not torch._C._len_torch_dispatch_stack():
         return bound.program.run(*inputs, *bound.constants)
-    run = partial(_NamingLayers(bound.program.module, call).run, *inputs, *bound.constants)
-    return (
-        call.observer.on_graph(call.module, bound.program, inputs, run) if call.observer else run()
-    )
+    naming = NamingLayers(bound.program.module, running_module(call.module), call.observer)
+    run, graph = partial(naming.run, *inputs, *bound.constants), bound.program.graph
+    return call.observer.on_graph(call.module, graph, inputs, run) if call.observer else run()
 
 
-class _NamingLayers(fx.Interpreter):
+def running_module(root: nn.Module) -> str:
+    """The name in `root` of the module whose captured code is running."""
+    innermost = next(module_frames(), (root,))[0]
+    return next((name for name, one in root.named_modules() if one is innermost), "")
+
+
+class NamingLayers(fx.Interpreter):
     """Runs a graph a node at a time, so that a tool can ask whose step it sees."""
 
-    def __init__(self, module: fx.GraphModule, call: _Call) -> None:
+    def __init__(self, module: fx.GraphModule, name: str, observer: Observer | None) -> None:
         super().__init__(module)
-        self.extra_traceback, self._observer = False, call.observer
-        innermost = next(module_frames(), (call.module,))[0]
-        self._name = next(
-            (name for name, one in call.module.named_modules() if one is innermost), ""
-        )
+        self.extra_traceback, self._name, self._observer = False, name, observer
 
     def run_node(self, node: fx.Node) -> Any:
+        _thread.code = self._name
         _thread.layer = layer_of(node.meta.get("nn_module_stack"), self._name)
         try:
             run = partial(super().run_node, node)
             return self._observer.on_node(node, run) if self._observer else run()
         finally:
             _thread.layer = ""
+
+
+def running_code() -> str:
+    """The module whose code the graph in hand is, named in the same way."""
+    return _thread.code
 
 
 def running_layer() -> str:

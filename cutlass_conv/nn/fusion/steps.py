@@ -51,9 +51,10 @@ def evaluate(
     outs: tuple,
     function: tuple = NO_FUNCTION,
     sampling: tuple = NO_SAMPLING,
+    winners: Tensor | None = None,
 ) -> None:
     text, operands, constants = function
-    tensors = input, *operands, *_NONE[len(operands) :], *(*outs, None)[:2]
+    tensors = input, winners, *operands, *_NONE[len(operands) :], *(*outs, None)[:2]
     _run_or_leave_to_pytorch(POINTWISE_STEP, *tensors, *sampling, text, constants)
 
 

@@ -1,4 +1,4 @@
-"""A captured graph that needs gradients, as a fused forward pass and a fused backward pass."""
+"""One captured graph of the compile backend: its forward pass, and any backward pass."""
 
 from __future__ import annotations
 
@@ -15,26 +15,23 @@ from cutlass_conv.nn.fusion.capturing import through_aten, with_our_convolutions
 from cutlass_conv.nn.fusion.engine.graph import Graph
 from cutlass_conv.nn.fusion.second_order import Effects, differentiable_twice
 
-# Gets a rewritten graph and its fake inputs, and returns what to call with the real ones.
-Finisher = Callable[[Graph, list[Any]], Callable[..., Any]]
+# Gets a graph, the engine's view of it if it has one, and its fake inputs. Returns what to call.
+Finisher = Callable[[fx.GraphModule, Graph | None, list[Any]], Callable[..., Any]]
 
 
-def weight_places() -> list[int]:
-    """Among the inputs of the graph that AOTAutograd is compiling."""
-    metadata = torch._guards.TracingContext.get().fw_metadata
-    return metadata.static_input_indices if metadata else []
-
-
-class TrainingStep:
-    """If `is_handed_on`, another compiler gets the rewritten graphs."""
-
+class Step:
     def __init__(self, finish: Finisher, is_handed_on: bool) -> None:
-        self._finish, self._is_handed_on = finish, is_handed_on
-        self._graphs: list[Graph] = []  # of the forward pass, and of the backward pass
+        self._finisher, self._is_handed_on = finish, is_handed_on
+        self._writes_slices = not is_handed_on  # Inductor can misplace a write to a view
+        self._passes: list[Graph] = []
         self._saved: dict[str, Any] = {}  # the fake value of each, with its real strides
         self._effects: Effects | None = None
 
-    def compile(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def infer(self, aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        weights = _metadata().static_input_indices if _metadata() else ()
+        return self._finish(engine.rewrite(aten, weights, False, self._writes_slices), inputs)
+
+    def train(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         from torch._functorch import config
         from torch._functorch.aot_autograd import make_boxed_func
 
@@ -53,38 +50,38 @@ class TrainingStep:
     def _partition(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple:
         from torch._functorch.partitioners import default_partition
 
-        self._joint = joint
         partition = partial(default_partition, _joint_inputs=inputs, **options)
-        weights, results = (
-            options["static_lifetime_input_indices"] or (),
-            options["num_fwd_outputs"],
+        weights, results = options["static_lifetime_input_indices"], options["num_fwd_outputs"]
+        self._joint = joint
+        self._passes = engine.rewrite_step(
+            joint, weights or (), results, partition, self._writes_slices
         )
-        # Inductor can misplace an operator's write to a view.
-        self._graphs = engine.rewrite_step(
-            joint, weights, results, partition, not self._is_handed_on
-        )
-        return tuple(graph.module for graph in self._graphs)
+        return tuple(graph.module for graph in self._passes)
 
     def _forward(self, aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        if not self._graphs:  # no result needs a gradient after all
-            graph = engine.rewrite(aten, weight_places(), False, not self._is_handed_on)
-            return self._finish(graph, inputs)
-        graph, described = (
-            self._graphs[0],
-            torch._guards.TracingContext.get().fw_metadata.input_info,
-        )  # type: ignore[union-attr]
-        self._effects = Effects.of(
-            self._joint, [i for i, one in enumerate(described) if one.mutates_data]
-        )
+        if not self._passes:  # no result needs a gradient after all
+            return self.infer(aten, inputs)
+        written = [i for i, one in enumerate(_metadata().input_info) if one.mutates_data]
+        self._effects = Effects.of(self._joint, written)
         if self._is_handed_on:
-            with torch._guards.detect_fake_mode(inputs), torch.no_grad():  # type: ignore[union-attr]
-                values = fx.GraphModule(aten, graph.fx)(*inputs)
-            names = (getattr(node, "name", "") for node in aten.graph.output_node().args[0])  # type: ignore[union-attr]
-            self._saved = dict(zip(names, values, strict=True))
-        return self._finish(graph, inputs)
+            mode: Any = torch._guards.detect_fake_mode(inputs)
+            with mode, torch.no_grad():
+                values = fx.GraphModule(aten, self._passes[0].fx)(*inputs)
+            results: Any = aten.graph.output_node().args[0]
+            self._saved = {getattr(a, "name", ""): b for a, b in zip(results, values, strict=True)}
+        return self._finish(self._passes[0], inputs)
 
-    def _backward(self, aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        graph = self._graphs[1]
-        saved = (self._saved.get(node.name) for node in graph.inputs)
-        pairs = zip(saved, inputs, strict=True)
-        return self._finish(graph, [a.detach() if isinstance(a, Tensor) else b for a, b in pairs])
+    def _backward(self, _: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        saved = (self._saved.get(node.name) for node in self._passes[1].inputs)
+        given = [
+            a.detach() if isinstance(a, Tensor) else b for a, b in zip(saved, inputs, strict=True)
+        ]
+        return self._finish(self._passes[1], given)
+
+    def _finish(self, graph: Graph, inputs: list[Any]) -> Callable[..., Any]:
+        return self._finisher(fx.GraphModule(graph.module, graph.fx), graph, inputs)
+
+
+def _metadata() -> Any:
+    """Of the graph that AOTAutograd is compiling."""
+    return torch._guards.TracingContext.get().fw_metadata

@@ -6,17 +6,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cutlass_conv.generator.arch import Arch
 from cutlass_conv.ops.epilogues.rules import evaluate
 from cutlass_conv.ops.fused import wide_type
 from cutlass_conv.ops.operator import Call, operand_view
-from cutlass_conv.ops.steps import statistics, step
+from cutlass_conv.ops.steps import pooling, statistics, step
 from cutlass_conv.planning.request import AnyTask, LayoutCopy, Measurement, Pointwise, Sampling
 from cutlass_conv.problem import ONE_PIXEL, Axis
-
-_MAX_POOLS = {2: F.max_pool2d, 3: F.max_pool3d}
 
 
 class PointwiseStep(step.Step):
@@ -24,7 +21,7 @@ class PointwiseStep(step.Step):
 
     name = "pointwise_step"
     schema = (
-        f"(Tensor input, {step.OPERANDS}, {step.OUTS}, str sampling, int[] taps, int[] stride, "
+        f"(Tensor input, Tensor? winners, {step.OPERANDS}, {step.OUTS}, str sampling, int[] taps, int[] stride, "
         f"int[] padding, int[] dilation, {step.EXPRESSION}, str target) -> ()"
     )
 
@@ -39,14 +36,17 @@ class PointwiseStep(step.Step):
         axes = tuple(map(Axis, *sizes, call.taps, call.stride, call.padding, call.dilation))
         axes = (ONE_PIXEL, *axes) if len(axes) == 1 else axes
         function = step.expression_of(call), step.operand_views(call), tuple(call.constants)
-        return [Pointwise(source, outs, *function, sampling, axes)]
+        return [Pointwise(source, outs, *function, sampling, axes, operand_view(call, "winners"))]
 
     def by_torch(self, call: Call) -> Sequence[Tensor]:
         y, sampling = call.input.to(wide_type(call.out)), Sampling(call.sampling)
+        window = call.out.shape[2:], call.taps, call.stride, call.padding, call.dilation
+        if sampling is Sampling.ARGMAX:
+            return pooling.argmax_pool(y, *window)
         if sampling is Sampling.MAXIMUM:
-            window = call.taps, call.stride, call.padding, call.dilation
-            y = _MAX_POOLS[y.dim() - 2](y, *window, ceil_mode=True)
-            y = y[tuple(map(slice, call.out.shape))]
+            y, _ = pooling.argmax_pool(y, *window)
+        if sampling is Sampling.UNPOOL:
+            y = pooling.unpool(y, call.winners, *window)
         for axis, factor in enumerate(call.stride if sampling is Sampling.NEAREST else (), 2):
             y = torch.repeat_interleave(y, factor, axis)
         return evaluate(step.expression_of(call), y, step.operands_of(call), call.constants)

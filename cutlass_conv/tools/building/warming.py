@@ -67,6 +67,8 @@ def warmup(
 class _Collector(Interceptor):
     """Convolutions give zeros. All else really runs, so layouts and autocast are the real ones."""
 
+    sees_compiled = True
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.needed: dict[Device, list[KernelSpec]] = defaultdict(list)

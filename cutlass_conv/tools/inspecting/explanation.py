@@ -232,6 +232,8 @@ def _traffic_of(layer: str, task: AnyTask, stage: Stage) -> Iterator[Traffic]:
 
 
 class _Planner(Interceptor):
+    sees_compiled = True
+
     def __init__(self, model: nn.Module, info: DeviceInfo, fake_run: FakeRun) -> None:
         super().__init__(model)
         self.info, self.fake_run = info, fake_run

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from cutlass_conv.errors import UnsupportedError
 from cutlass_conv.nn.conversion import conversion_report, layer_label
 from cutlass_conv.nn.fusion.model import is_captured
 from cutlass_conv.nn.fusion.running import running_layer
+from cutlass_conv.nn.fusion.watching import has_our_backend, watching
 from cutlass_conv.nn.model_call import ModelCall, has_group_offloading, tensors_in
 from cutlass_conv.nn.preserving import preserving_gradients
 from cutlass_conv.ops.context import NO_DEVICE, binding_for, observe_ops, trace
@@ -85,6 +86,9 @@ def zeros_for(operator: Operator, call: Call) -> Sequence[Tensor]:
 class Interceptor(TorchDispatchMode):
     """Calls a subclass's `on_*` methods for our operators, fallbacks, user ops and all else."""
 
+    # Whether a module that is compiled with our backend runs fused. If not, it runs as it was.
+    sees_compiled = False
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -121,7 +125,8 @@ class Interceptor(TorchDispatchMode):
         Returns whether there was anything to go backward from.
         """
         # Dynamo would capture hooks inside a fused module, whose steps say their layers anyway.
-        captured = (one for one in self.model.modules() if is_captured(one))
+        captured = [one for one in self.model.modules() if is_captured(one)]
+        captured += filter(has_our_backend, self.model.modules() if self.sees_compiled else ())
         inside = {part for one in captured for part in one.modules() if part is not one}
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
@@ -130,6 +135,7 @@ class Interceptor(TorchDispatchMode):
             # This collects the copies and fallbacks that are noted before an operator is reached.
             self.notes = stack.enter_context(trace())
             stack.enter_context(observe_ops(lambda *given: self.on_user_op(self._site(), *given)))
+            stack.enter_context(watching(self.model) if self.sees_compiled else nullcontext())
             stack.enter_context(self)
             outputs = [t for t in tensors_in(call.run()) if t.requires_grad]
             self._note_node()

@@ -75,6 +75,30 @@ def test_max_pool(shape, pooled, taps, stride, padding, dilation):
     assert_right(*pointwise(x, sampling="maximum", out=blank((*shape[:2], *pooled)), **window))
 
 
+@pytest.mark.parametrize(
+    ("sides", "window"),
+    [
+        ((9, 12), (3, 2, 1, 1)),
+        ((8, 7), (2, 2, 0, 1)),
+        ((9, 9), (3, 1, 1, 2)),
+        ((4, 5, 6), (3, 2, 1, 1)),
+    ],
+)
+def test_max_pool_and_its_gradient_with_ties_and_nans(sides, window):
+    x = last((2, 20, *sides))
+    x[0, 1, :3], x[1, 2] = torch.nan, -torch.inf
+    leaf = x.double().requires_grad_()
+    pooled = getattr(torch.nn.functional, f"max_pool{len(sides)}d")(leaf, *window, ceil_mode=True)
+    names = "taps", "stride", "padding", "dilation"
+    given = {name: [n] * len(sides) for name, n in zip(names, window, strict=True)}
+    outs = {name: blank(pooled.shape) for name in ("out", "second_out")}
+    assert_right(*pointwise(x, sampling="argmax", **outs, **given))
+    torch.testing.assert_close(outs["out"].double(), pooled, rtol=0, atol=0, equal_nan=True)
+    dy, dx = last(pooled.shape), blank(x.shape)
+    assert_right(*pointwise(dy, sampling="unpool", winners=outs["second_out"], out=dx, **given))
+    assert torch.equal(dx.double(), torch.autograd.grad(pooled, leaf, dy.double())[0])
+
+
 @pytest.mark.parametrize("factors", [(3,), (2, 2), (1, 2, 3)])
 def test_nearest_upsampling(factors):
     x, ones = last((2, 16, *[3] * len(factors))), [1] * len(factors)

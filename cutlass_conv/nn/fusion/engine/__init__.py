@@ -18,6 +18,7 @@ from cutlass_conv.nn.fusion.engine import (
     formats,
     joint,
     norms,
+    pooling,
     simplifying,
     trained_norms,
 )
@@ -40,6 +41,7 @@ def rewrite(
         if convolutions.found_in(graph):
             formats.protect(graph)
             simplifying.simplify(graph, saves=any(graph.nodes(aten.copy_)))
+            pooling.drop_indices(graph)
             trained_norms.decompose(graph)
             _fuse(graph, packs, writes_slices)
         return graph

@@ -9,7 +9,7 @@ from torch import fx
 
 from cutlass_conv.nn.fusion import steps
 from cutlass_conv.nn.fusion.engine import markers
-from cutlass_conv.nn.fusion.engine.graph import Graph, is_call, name_of, spec
+from cutlass_conv.nn.fusion.engine.graph import Graph, is_call, name_of, results_of, spec
 from cutlass_conv.nn.fusion.engine.grouping import (
     Group,
     has_unreached_pixels,
@@ -59,6 +59,8 @@ class Emitter:
                 moved |= emit(ends[node], node)
             elif node in cats:
                 moved[node] = self._cat(node)
+            elif is_call(node, markers.argmax_pool):
+                moved |= self._argmax_pool(node)
             elif is_call(node, *markers.MEASURING) and node not in self._measured:
                 given, results = measures(graph, self._places, node, node)
                 step = graph.add(node, steps.measure, node.args[0], given)
@@ -161,7 +163,7 @@ class Emitter:
         """The weight as a kernel reads it, its groups and diagonal, and why each call copies it."""
         own = spec(call.weight)
         if not self._packs or call.weight not in self._constants:
-            return call.weight, call.groups, (), Obstacle.COMPUTED
+            return call.weight, call.groups, (), Obstacle.COMPUTED if self._packs else None
         packing = choose_packing(own, call.groups)
         is_changed = packing.joined > 1 or packing.padded != packing.channels
         if not is_changed or call.transposed or not pads or (call.groups > 1 and own.rank == 5):
@@ -186,15 +188,19 @@ class Emitter:
 
     def _pass(self, group: Group, at: fx.Node) -> dict[fx.Node, fx.Node]:
         source, members, outputs = group.source, group.members, group.outputs
-        input, window = source, steps.NO_SAMPLING
+        input, window, winners = source, steps.NO_SAMPLING, None
         if source in members:
             input, ones = source.args[0], (1,) * (spec(source).rank - 2)
             window = Sampling.MAXIMUM.value, *source.args[1:5]
             if is_call(source, markers.upsample):
                 window = Sampling.NEAREST.value, ones, source.args[1], (0,) * len(ones), ones
+            elif is_call(source, markers.unpool):
+                window, winners = (Sampling.UNPOOL.value, *source.args[3:]), source.args[1]
         function = _function(source, [node for node in members if node is not source], outputs)
         moved = {one: self._places.tensor_for(one, at) for one in outputs}
-        step = self._graph.add(at, steps.evaluate, input, tuple(moved.values()), function, window)
+        step = self._graph.add(
+            at, steps.evaluate, input, tuple(moved.values()), function, window, winners
+        )
         what = ", ".join(dict.fromkeys(map(_label, members)))
         step.meta |= {
             "what": what,
@@ -202,6 +208,14 @@ class Emitter:
             "nn_module_stack": members[0].meta.get("nn_module_stack"),
         }
         return moved
+
+    def _argmax_pool(self, node: Any) -> dict[fx.Node, fx.Node]:
+        results = results_of(node)
+        outs = tuple(self._places.empty(node, spec(next(iter(results.values())))) for _ in range(2))
+        window = Sampling.ARGMAX.value, *node.args[2:]
+        step = self._graph.add(node, steps.evaluate, node.args[0], outs, steps.NO_FUNCTION, window)
+        step.meta |= {"what": "max pool", "why": Obstacle.SAMPLES}
+        return {old: outs[i] for i, old in results.items()}
 
     def _cat(self, cat: Any) -> fx.Node:
         for part, place in self._places.missing(cat):

@@ -25,7 +25,7 @@ from cutlass_conv.nn.fusion.engine.graph import (
     same,
     spec,
 )
-from cutlass_conv.ops.channels_last import channels_last_order
+from cutlass_conv.ops.channels_last import axis_order, channels_last_order
 from cutlass_conv.ops.geometry import memory_format
 
 RESHAPES = aten.view.default, aten._unsafe_view.default, aten.reshape.default
@@ -62,12 +62,6 @@ def takes_any_strides(node: Any) -> bool:
     return is_pointwise or name_of(node) in _ANY_STRIDES or is_call(node, *RESHAPES, *markers.ALL)
 
 
-def traced_order(node: fx.Node) -> tuple[int, ...]:
-    """Its axes from the slowest to the fastest, as PyTorch would have them."""
-    strides = list(map(hint, node.meta["val"].stride()))
-    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-
-
 def protect(graph: Graph) -> None:
     """Put a `restride` wherever strides can show. Views of it are made again, as they were."""
     exact: dict[fx.Node, fx.Node] = {}
@@ -82,7 +76,7 @@ def protect(graph: Graph) -> None:
                 exact[node].update_arg(0, base)
                 exact[node].meta["is_exact"] = True
             elif takes_any_strides(node) and spec(node):
-                given = node, traced_order(node), False
+                given = node, axis_order(node.meta["val"]), False
                 exact[node] = graph.add(user, steps.restride, *given, gives=spec(node))
                 exact[node].meta["val"] = node.meta["val"]
             else:

@@ -7,10 +7,17 @@ import torch
 from torch import fx
 
 from cutlass_conv.nn.fusion import steps
-from cutlass_conv.nn.fusion.engine import convolutions, formats, markers, simplifying, trained_norms
+from cutlass_conv.nn.fusion.engine import (
+    convolutions,
+    formats,
+    markers,
+    pooling,
+    simplifying,
+    trained_norms,
+)
 from cutlass_conv.nn.fusion.engine.graph import Graph, aten, is_call, is_image, spec
 from cutlass_conv.nn.fusion.engine.neighbours import next_to_convolutions
-from cutlass_conv.ops.channels_last import channels_last_order
+from cutlass_conv.ops.channels_last import axis_order, channels_last_order
 
 
 def prepare(graph: Graph, forward_results: int) -> None:
@@ -20,6 +27,7 @@ def prepare(graph: Graph, forward_results: int) -> None:
     convolutions.split_backward(graph)
     _give_gradients_their_weights_strides(graph, forward_results)
     simplifying.simplify(graph, saves=True)
+    pooling.drop_indices(graph)
     trained_norms.decompose(graph)
     _cast_weights_to_channels_last(graph)
     _copy_given_gradients_once(graph)
@@ -41,7 +49,7 @@ def _give_gradients_their_weights_strides(graph: Graph, forward_results: int) ->
     for input, gradient in zip(graph.inputs, gradients, strict=False):  # type: ignore[arg-type]
         if input in weights and is_call(gradient, steps.restride) and len(gradient.users) == 1:
             if spec(input) == spec(gradient):
-                gradient.update_arg(1, formats.traced_order(input))
+                gradient.update_arg(1, axis_order(input.meta["val"]))
 
 
 def _cast_weights_to_channels_last(graph: Graph) -> None:

@@ -18,6 +18,7 @@ from cutlass_conv.ops.fused import wide_type
 from cutlass_conv.ops.geometry import Geometry
 from cutlass_conv.ops.packing import pack
 from cutlass_conv.ops.steps import statistics
+from cutlass_conv.ops.steps.pooling import argmax_pool, unpool
 from cutlass_conv.ops.steps.statistics import gradient_sums, norm_moments
 from cutlass_conv.planning.grouping import GroupPacking
 
@@ -154,10 +155,10 @@ def over_upsampling(weight: Tensor, factors: Sequence[int]) -> Tensor:
 
 
 NORMS = batch_norm, group_norm, layer_norm, rms_norm, normalize, normalize_backward
-SAMPLING = max_pool, upsample
+SAMPLING = max_pool, upsample, unpool
 MEASURING = moments, norm_moments, gradient_sums  # their first argument
 ALL = (
     *(convolution, convolution_backward, interpolate, interpolate_backward),
     *(*NORMS, *SAMPLING, *MEASURING, moment, frozen_moments, of_groups, of_channels),
-    *(folded, packed, over_upsampling),
+    *(argmax_pool, folded, packed, over_upsampling),
 )

@@ -37,8 +37,6 @@ def simplify(graph: Graph, saves: bool = False) -> None:
     or a result, which the caller is free to change."""
     for node in graph.nodes(aten.split, aten.split_with_sizes):
         _split_into_slices(graph, node)
-    for node in graph.nodes(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices):
-        _drop_indices(graph, node)
     for node in graph.nodes(INTERPOLATE):
         _recognize_upsampling(graph, node)
     for node in graph.nodes(INTERPOLATE_BACKWARD):
@@ -178,21 +176,6 @@ def _slices_of_a_whole(parts: list[Any], axis: int) -> int | None:
         if (end := taken.start) == 0:
             return count
     return None
-
-
-def _drop_indices(graph: Graph, node: Any) -> None:
-    result, given = only_result(node), arguments(node)
-    axes = 2 if is_call(node, aten.max_pool2d_with_indices) else 3
-    window: Any = (
-        given["kernel_size"],
-        given["stride"] or given["kernel_size"],
-        given["padding"],
-        given["dilation"],
-    )
-    window = tuple(tuple(one) * (axes // len(one)) for one in window)
-    is_static = all(type(n) is int for one in window for n in one)
-    if result and is_static and is_image(result) and spec(result).rank == axes + 2:
-        graph.replace(result, markers.max_pool, given["self"], *window, given["ceil_mode"])
 
 
 def _recognize_upsampling(graph: Graph, node: Any) -> None:

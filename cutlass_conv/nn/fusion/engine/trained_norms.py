@@ -123,7 +123,12 @@ def _forward(graph: Graph, norm: _Norm) -> tuple[Any, Any]:
         call = graph.add(at, markers.norm_moments, source, *settings)
         both = _item(graph, at, call, 0, gives)
         for i in norm.results.keys() & {3, 4}:
-            graph.forward(norm.results[i], _item(graph, at, call, i - 2, spec(norm.results[i])))
+            new = _item(graph, at, call, i - 2, spec(running[i - 3]))
+            # PyTorch computes them in fp32, and casts them back to a narrower buffer's type.
+            for user in list(norm.results[i].users):
+                if is_call(user, aten._to_copy) and spec(user) == spec(new):
+                    graph.forward(user, new)
+            graph.forward(norm.results[i], _cast(graph, at, new, spec(norm.results[i]).dtype))
         # Checkpointing would otherwise need the running statistics as they were.
         for one in (call, *call.users):
             one.meta.pop("recompute", None)
