@@ -4,12 +4,14 @@ It is all that a first call does beyond a warm one: planning, and binding to the
 Run it from the checkout: python -m benchmarks.new_sizes
 """
 
+import itertools
 import platform
 import random
 import statistics
-import sys
 import time
 from typing import Any
+
+import psutil
 
 from tests.standin.driver import Driver
 
@@ -45,26 +47,30 @@ def main() -> None:
     from cutlass_conv.ops.context import Binding
     from cutlass_conv.tools.zoo import named_model
 
+    sizes, keys = random.Random(0), itertools.count()
+
+    def meet_a_size(model: Any, binding: Binding) -> float:
+        calls = calls_of(model, sizes.randrange(200, 1000), sizes.randrange(200, 1000))
+        start = time.thread_time()
+        for operator, call in calls:
+            operator._prepare((next(keys),), binding, call)
+        return (time.thread_time() - start) * 1e3
+
     print(
-        f"CPU time measured on the host ({platform.machine()}): fp16, channels-last, batch {BATCH}, "
-        f"{SIZES} random sizes of 200 to 1,000 a side.\n"
+        f"Measured on the host ({platform.machine()}): CPU time for each of {2 * SIZES} random sizes of "
+        f"200 to 1,000 a side,\nin fp16, channels-last, at batch {BATCH}.\n"
     )
-    print("| model | GPU | median ms | most ms |\n|---|---|---:|---:|")
-    sizes = random.Random(0)
-    for name in MODELS:
+    print("| model | GPU | median ms | kB that are kept |\n|---|---|---:|---:|")
+    for name, index in itertools.product(MODELS, (1, 0)):
         model = cc.convert(named_model(name).train().to("meta").half(), channels_last=True)
-        for index in map(int, sys.argv[1:] or (1, 0)):
-            device, times = CudaDevice(index), []
-            binding = Binding(device, int)
-            with driver.use(index):
-                for _ in range(SIZES + 1):
-                    calls = calls_of(model, *(sizes.randrange(200, 1000) for _ in range(2)))
-                    start = time.thread_time()
-                    for i, (operator, call) in enumerate(calls):
-                        operator._prepare((len(times), i), binding, call)
-                    times.append((time.thread_time() - start) * 1e3)
-            middle, most = statistics.median(times[1:]), max(times[1:])
-            print(f"| {name} | {device.info.arch.name} | {middle:.0f} | {most:.0f} |")
+        binding = Binding(CudaDevice(index), int)
+        with driver.use(index):
+            times = [meet_a_size(model, binding) for _ in range(SIZES)]
+            before = psutil.Process().memory_info().rss
+            times += [meet_a_size(model, binding) for _ in range(SIZES)]
+            kept = (psutil.Process().memory_info().rss - before) / SIZES / 1e3
+        arch = binding.device.info.arch.name
+        print(f"| {name} | {arch} | {statistics.median(times):.0f} | {kept:.0f} |")
 
 
 if __name__ == "__main__":

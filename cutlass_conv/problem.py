@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 Pair = tuple[int, int]
 
@@ -14,6 +15,8 @@ class Pass(Enum):
     FPROP = "fprop"
     DGRAD = "dgrad"
     WGRAD = "wgrad"
+
+    __hash__ = object.__hash__  # `Enum`'s own is slow, and planning hashes many
 
 
 class DType(Enum):
@@ -29,14 +32,11 @@ class DType(Enum):
     E4M3 = "e4m3"
     BOOL = "bool"  # only as an operand of an epilogue
 
-    @property
-    def size(self) -> int:
-        return {"f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "f64": 8}.get(self.value, 1)
+    __hash__ = object.__hash__
 
-    @property
-    def vector(self) -> int:
-        """Elements in a 16-byte access."""
-        return 16 // self.size
+    def __init__(self, value: str) -> None:
+        self.size = {"f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "f64": 8}.get(value, 1)
+        self.vector = 16 // self.size  # elements in a 16-byte access
 
     @property
     def storage(self) -> DType:
@@ -119,23 +119,23 @@ class Problem:
     def k_per_group(self) -> int:
         return self.k // self.groups
 
-    @property
+    @cached_property
     def taps(self) -> int:
-        return math.prod(axis.taps for axis in self.axes)
+        return math.prod([axis.taps for axis in self.axes])
 
     @property
     def input_pixels(self) -> int:
         return self.n * math.prod(axis.size for axis in self.axes)
 
-    @property
+    @cached_property
     def output_pixels(self) -> int:
-        return self.n * math.prod(axis.out for axis in self.axes)
+        return self.n * math.prod([axis.out for axis in self.axes])
 
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.c_per_group == 1
 
-    @property
+    @cached_property
     def is_strided(self) -> bool:
         return any(axis.stride > 1 for axis in self.axes)
 

@@ -26,6 +26,9 @@ class DeviceInfo:
     arch: Arch
     sm_count: int
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # planning looks up many things by it
+
     @classmethod
     def typical(cls, arch: Arch) -> DeviceInfo:
         return cls(arch.gpu, arch, arch.sm_count)
@@ -52,7 +55,7 @@ class Buffer:
     access: Access
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Address:
     """A place in the parameters, `position` bytes in, that points `offset` bytes into a slot."""
 
@@ -80,7 +83,7 @@ class TensorMap:
     upper_corner: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Launch:
     """All of a launch that stays the same from call to call."""
 

@@ -6,8 +6,9 @@ import ctypes
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
@@ -71,6 +72,7 @@ class CudaDevice(Device):
             )
         self.index = index
         self._handle = _call("cuDeviceGet", index)
+        self._encoders: dict[str, Any] = {}
         name = _call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{end}") for end in ("MAJOR", "MINOR"))
         sm_count = self._attribute("MULTIPROCESSOR_COUNT")
@@ -86,14 +88,12 @@ class CudaDevice(Device):
 
     def encode(self, tensor_map: TensorMap) -> bytes:
         name, box = _encoder_of(tensor_map)
-        # cuda-python's own wrappers encode into a Python object, which lacks the alignment that
-        # the driver asks for. So it finds the function, and we call it on memory of our own.
-        address, _ = _call("cuGetProcAddress", name.encode(), 12000, 0)
-        if not address:
-            raise DeviceError(f"the driver has no {name}: update the NVIDIA driver")
+        encoder = self._encoders.get(name) or self._encoders.setdefault(
+            name, _driver_function(name)
+        )
         memory, out = _aligned(bytes(TENSOR_MAP_BYTES))
         with self._current():
-            status = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))(
+            status = encoder(
                 ctypes.c_void_p(out),
                 tensor_map.data_type,
                 len(tensor_map.dims),
@@ -111,7 +111,7 @@ class CudaDevice(Device):
             raise _error(driver.CUresult(status), f"{name} of {tensor_map}")
         # Drivers up to 13.1 set a bit that lets Blackwell read beyond a tensor of under 128 KiB.
         # Hopper ignores it. Later CUTLASS releases and Triton clear it likewise.
-        if _driver_release() <= (13, 1) and _span(tensor_map) < 128 * 1024:
+        if _span(tensor_map) < 128 * 1024 and _driver_release() <= (13, 1):
             memory.cast("Q")[1] &= ~(1 << 21)
         return bytes(memory)
 
@@ -163,14 +163,12 @@ class _CudaKernel(Kernel):
 
     def prepare(self, launch: Launch) -> Launcher:
         self._check(launch)
+        launch = replace(launch, buffers=())  # only the simulator needs them, and plans are kept
         function, context = self._function, self._context
         get_current, launch_kernel = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
         replace_address = driver.cuTensorMapReplaceAddress
         pointers = [(at.position // 8, at.slot, at.offset) for at in launch.pointers]
-        what = (
-            f"the launch of {self._about} (grid {launch.grid}, cluster {launch.cluster}, "
-            f"{launch.threads} threads, {launch.shared_bytes} bytes of shared memory)"
-        )
+        what = _Described(self._about, launch)
         # The driver reads a frame with the GIL released, so each call takes one for itself. A pool
         # suits DataParallel better than a thread-local, as it starts new threads for every batch.
         idle = [_Frame(launch)]
@@ -199,7 +197,7 @@ class _CudaKernel(Kernel):
                         address = f"{bases[slot] + offset:#x}"
                         raise _error(status, f"cuTensorMapReplaceAddress to {address} for {what}")
                 if status := launch_kernel(frame.config, function, frame.arguments, 0)[0]:
-                    raise _error(status, what)
+                    raise _error(status, str(what))
             finally:
                 if borrowed and (failure := driver.cuCtxPopCurrent()[0]) and not status:
                     raise _error(failure, f"cuCtxPopCurrent after {what}")
@@ -229,6 +227,20 @@ class _CudaKernel(Kernel):
                         f"{self._about} has a {kind} at byte {place.position}, which must be a "
                         f"multiple of {alignment} and lie within {size} bytes of parameters"
                     )
+
+
+class _Described(NamedTuple):
+    """A launch for an error's message, which is not worth making beforehand."""
+
+    kernel: str
+    launch: Launch
+
+    def __str__(self) -> str:
+        launch = self.launch
+        return (
+            f"the launch of {self.kernel} (grid {launch.grid}, cluster {launch.cluster}, "
+            f"{launch.threads} threads, {launch.shared_bytes} bytes of shared memory)"
+        )
 
 
 class _Frame:
@@ -291,6 +303,15 @@ def _aligned(content: bytes) -> tuple[memoryview, int]:
     return memory, address + skip
 
 
+def _driver_function(name: str) -> Any:
+    """cuda-python's own wrappers encode into a Python object, which lacks the alignment that the
+    driver asks for. So it finds the function, and we call that on memory of our own."""
+    address, _ = _call("cuGetProcAddress", name.encode(), 12000, 0)
+    if not address:
+        raise DeviceError(f"the driver has no {name}: update the NVIDIA driver")
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
 def _encoder_of(tensor_map: TensorMap) -> tuple[str, list[Any]]:
     """The driver's function for a tensor map, and the arguments that describe its box."""
     rank, lower, upper = len(tensor_map.dims), tensor_map.lower_corner, tensor_map.upper_corner
@@ -308,7 +329,8 @@ def _encoder_of(tensor_map: TensorMap) -> tuple[str, list[Any]]:
     return name, box
 
 
-def _array(element: Any, values: Sequence[int]) -> Any:
+@lru_cache(maxsize=256)
+def _array(element: Any, values: tuple[int, ...]) -> Any:
     array = (element * len(values))(*values)
     if list(array) != list(values):
         raise DeviceError(f"a tensor map cannot hold {values} as {element.__name__}")

@@ -19,7 +19,7 @@ from cutlass_conv.devices.base import (
     Launch,
     Launcher,
 )
-from cutlass_conv.dispatch.parameters import leaves
+from cutlass_conv.dispatch.parameters import Filler, filler_of
 from cutlass_conv.errors import CompileError, DeviceError
 from cutlass_conv.generator.build import Build, build
 from cutlass_conv.generator.processes import fork_safe_lock
@@ -28,8 +28,8 @@ from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.generator.structs import layout_of
 from cutlass_conv.planning.plan import Mapped, Plan, Step
 
-# Parameters are made once, with marks for addresses. Finding the marks afterwards tells where
-# each call must write the real ones, however the struct is laid out.
+# A host side gets marks for addresses. Finding the marks afterwards tells where each call must
+# write the real ones, however its struct is laid out.
 _FIRST_MARK, _MARK_STEP = 0x7C5A_C3D9_6000, 0x1_0000_0000
 
 _loaded: WeakKeyDictionary[Device, dict[KernelSpec, Kernel]] = WeakKeyDictionary()
@@ -48,9 +48,9 @@ def load_kernels(device: Device, specs: Iterable[KernelSpec]) -> list[Kernel]:
     with _lock:
         loaded = _loaded.setdefault(device, {})
     wanted = list(specs)
-    missing = [spec for spec in dict.fromkeys(wanted) if spec not in loaded]
-    made = in_parallel(lambda spec: device.load(build(spec, device.info.arch)), missing)
-    loaded.update(zip(missing, made, strict=True))
+    if missing := list(dict.fromkeys(spec for spec in wanted if spec not in loaded)):
+        made = in_parallel(lambda spec: device.load(build(spec, device.info.arch)), missing)
+        loaded.update(zip(missing, made, strict=True))
     return [loaded[spec] for spec in wanted]
 
 
@@ -67,19 +67,23 @@ def bind(plan: Plan, device: Device) -> tuple[BoundStep, ...]:
 
 
 def launch_of(step: Step, made: Build, device: Device) -> Launch:
-    params, marks, tensor_maps = _packed(step, device)
+    size, fill = _filler(*step.kernel.parameters)
+    packed, buffers, tensor_maps = bytearray(size), list[tuple[int, Buffer]](), list[Address]()
+    fill(step.arguments, packed, 0, buffers)
+    for position, one in buffers:
+        if isinstance(one, Mapped):
+            tensor_maps.append(Address(position, one.slot, one.offset))
+            packed[position : position + TENSOR_MAP_BYTES] = device.encode(one.tensor_map)
+    buffers = [pair for pair in buffers if type(pair[1]) is Buffer]
+    params = bytes(packed)
     if made.host is not None:
-        params = _through_host(made, made.host, params)
+        params, buffers = _through_host(made, made.host, packed, buffers)
     if len(params) != made.params_bytes:
         raise CompileError(
             f"{made.name} takes {made.params_bytes} bytes of parameters, but the host made "
             f"{len(params)}. Check that nvcc and g++ are for the same platform."
         )
-    pointers = tuple(
-        Address(8 * i, marks[word].slot, marks[word].offset)
-        for i, (word,) in enumerate(struct.iter_unpack("Q", params))
-        if word in marks
-    )
+    pointers = tuple([Address(position, one.slot, one.offset) for position, one in buffers])
     threads = step.kernel.threads
     return Launch(
         step.grid,
@@ -88,44 +92,38 @@ def launch_of(step: Step, made: Build, device: Device) -> Launch:
         params,
         pointers,
         step.buffers,
-        tensor_maps,
+        tuple(tensor_maps),
         step.cluster,
         starts_early=made.awaits_earlier_launches,
     )
 
 
-def _packed(step: Step, device: Device) -> tuple[bytes, dict[int, Buffer], tuple[Address, ...]]:
-    """The bytes, what each mark in them stands for, and where the tensor maps lie.
-
-    Only a kernel with no host side may take tensor maps, since a host side would move them.
-    """
-    layout = layout_of(*step.kernel.parameters)
-    packed, marks, tensor_maps = bytearray(layout.size), dict[int, Buffer](), list[Address]()
-    for position, code, value in leaves(layout, step.arguments):
-        if isinstance(value, Mapped):
-            tensor_maps.append(Address(position, value.slot, value.offset))
-            packed[position : position + TENSOR_MAP_BYTES] = device.encode(value.tensor_map)
-            continue
-        if isinstance(value, Buffer):
-            mark = _FIRST_MARK + len(marks) * _MARK_STEP
-            marks[mark], value = value, mark
-        struct.pack_into(code, packed, position, value)
-    return bytes(packed), marks, tuple(tensor_maps)
+@cache
+def _filler(header: str, name: str) -> tuple[int, Filler]:
+    layout = layout_of(header, name)
+    return layout.size, filler_of(layout)
 
 
-def _through_host(made: Build, path: Path, arguments: bytes) -> bytes:
+def _through_host(
+    made: Build, path: Path, arguments: bytearray, buffers: list[tuple[int, Buffer]]
+) -> tuple[bytes, list[tuple[int, Buffer]]]:
+    """The kernel's parameters, and where the buffers went. Tensor maps would be lost."""
+    marks = {_FIRST_MARK + i * _MARK_STEP: pair for i, pair in enumerate(buffers)}
+    for mark, (position, _) in marks.items():
+        struct.pack_into("Q", arguments, position, mark)
     host = _library(path)
     if host.arguments_bytes() != len(arguments):
         raise CompileError(
             f"{made.name} takes {host.arguments_bytes()} bytes of arguments, not {len(arguments)}"
         )
     params = ctypes.create_string_buffer(host.params_bytes())
-    if status := host.make_params(ctypes.create_string_buffer(arguments), params):
+    if status := host.make_params(ctypes.create_string_buffer(bytes(arguments)), params):
         raise DeviceError(
             f"CUTLASS refused the problem planned for {made.name} (status {status}). This is a bug "
             "in cutlass_conv: please report it with the layer's shapes."
         )
-    return params.raw
+    words = enumerate(memoryview(params.raw).cast("Q"))
+    return params.raw, [(8 * i, marks[word][1]) for i, word in words if word in marks]
 
 
 @cache

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, islice
+from operator import itemgetter
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.dispatch import records
@@ -18,11 +18,9 @@ from cutlass_conv.kernels import registry
 from cutlass_conv.kernels.common.functor import general_name
 from cutlass_conv.kernels.movement import launches as movement
 from cutlass_conv.planning.cost import Work, touched_bytes
-from cutlass_conv.planning.plan import Declined, Draft, Plan, Route, Step
+from cutlass_conv.planning.plan import Adapted, Declined, Draft, Plan, Route, Step
 from cutlass_conv.planning.request import AnyTask, Options, Request, Task
 
-# Assumed: the parts of a GPU overlap but for this share of all but the slowest.
-_EXPOSED = 0.1
 # A family must beat those before it in the registry by this factor. A smaller difference is within
 # the model's error, and would cost the user another build.
 _MARGIN = 1.1
@@ -30,7 +28,7 @@ _MARGIN = 1.1
 
 def choose(request: Request, info: DeviceInfo) -> Plan:
     """The plan for a request that `why_unsupported` has passed."""
-    planned = replace(info, sm_count=request.options.sm_count or info.sm_count)
+    planned = replace(info, sm_count=sm_count) if (sm_count := request.options.sm_count) else info
     plan = _choose(request, planned, records.load(info), prebuilt_kernels(info.arch))
     if isinstance(plan, str):
         raise ToolchainError(plan)
@@ -61,19 +59,19 @@ def _draft(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Draft:
     return Draft(request, info, movement, prebuilt.names, plan)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _choose(request: Request, info: DeviceInfo, tuned: Records, prebuilt: Prebuilt) -> Plan | str:
     """That no kernel can be had is remembered too, since a fused step asks on every call."""
     draft, overruled = _draft(request, info, prebuilt), dict(request.options.routes)
     for task in request.tasks:
-        key = records.task_key(task)
+        key = records.task_key(task) if overruled or tuned.winners else ""
         winner = overruled.get(key) or tuned.winners.get(key)
         try:
             draft, route = _best(draft, task, winner, prebuilt)
         except ToolchainError as error:
             return str(error)
         draft.close_stage(task.name, route, is_tuned=route.name == winner)
-    is_free = request.options == Options()
+    is_free = bool(tuned.winners) and request.options == Options()
     cudnn_won = is_free and tuned.winners.get(records.call_key(request)) == records.CUDNN
     return replace(draft.finish(), cudnn_won=cudnn_won)
 
@@ -105,28 +103,48 @@ def _cheapest(
     best, to_beat = None, math.inf
     floor = Work(touched_bytes(task)).seconds(draft.info) if isinstance(task, Task) else 0
     for _, family in groupby(routes, lambda route: route.kernel.family):
-        tried = _tried(draft, family, task, prebuilt) if to_beat > floor else []
-        if tried and _rank(own := min(tried, key=_rank)) < to_beat:
-            best, to_beat = own, _rank(own) / _MARGIN
+        tried = list(_promising(draft, family, task, prebuilt, to_beat)) if to_beat > floor else []
+        if tried and (rank := _rank(own := min(tried, key=_rank))) < to_beat:
+            best, to_beat = own, rank / _MARGIN
     return best
+
+
+def _promising(
+    draft: Draft, routes: Iterable[Route], task: AnyTask, prebuilt: Prebuilt, to_beat: float
+) -> Iterator[tuple[Draft, Route]]:
+    """Drafts of the routes with no estimate, and of the best that works of those with one.
+
+    An estimate leaves out what adapts a task, so each way of doing that has its own best.
+    """
+    estimated: dict[tuple[str, ...], list[tuple[float, Route]]] = {}
+    for route in routes:
+        if route.estimate is None:
+            yield from _tried(draft, [route], task, prebuilt)
+        else:
+            estimated.setdefault(_adaptations(route), []).append((route.estimate(), route))
+    for alike in estimated.values():
+        order = (route for rank, route in sorted(alike, key=itemgetter(0)) if rank < to_beat)
+        for tried in islice(_tried(draft, order, task, prebuilt), 1):
+            to_beat = min(to_beat, _rank(tried))
+            yield tried
+
+
+def _adaptations(route: Route) -> tuple[str, ...]:
+    return (route.label, *_adaptations(route.inner)) if isinstance(route, Adapted) else ()
 
 
 def _tried(
     draft: Draft, routes: Iterable[Route], task: AnyTask, prebuilt: Prebuilt
-) -> list[tuple[Draft, Route]]:
-    done = []
+) -> Iterator[tuple[Draft, Route]]:
     for route in routes:
-        with suppress(Declined):
-            fork = draft.fork()
+        fork = draft.fork()
+        try:
             route.add(fork, task)
-            if all(prebuilt.allows(step.kernel) for step in fork.steps):
-                done.append((fork, route))
-    return done
+        except Declined:
+            continue
+        if all(prebuilt.allows(step.kernel) for step in fork.steps):
+            yield fork, route
 
 
 def _rank(tried: tuple[Draft, Route]) -> float:
-    """The modelled time, plus a charge for the work that it hides, so that waste is never free."""
-    draft = tried[0]
-    limits = [sorted(step.work.limits(draft.info).values()) for step in draft.steps]
-    overhead = sum(step.work.overhead_seconds(draft.info) for step in draft.steps)
-    return overhead + sum(slowest + _EXPOSED * sum(hidden) for *hidden, slowest in limits)
+    return sum(step.work.rank(tried[0].info) for step in tried[0].steps)

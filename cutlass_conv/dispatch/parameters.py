@@ -14,8 +14,10 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Iterator, Mapping
+import struct
+from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from cutlass_conv.devices.base import Buffer
@@ -23,8 +25,12 @@ from cutlass_conv.generator.structs import POINTER, Layout
 from cutlass_conv.planning.plan import Fields, Mapped
 from cutlass_conv.problem import ceil_div
 
-# An offset, and what goes there: a number and its `struct` code, or a buffer.
-Leaf = tuple[int, str, Any]
+# Takes a value, the bytes, an offset in them, and a list that gets each buffer with its offset.
+Filler = Callable[[Any, bytearray, int, list[tuple[int, Buffer]]], None]
+
+
+class _Mismatch(TypeError):
+    """Its text starts with the path of a field, which grows as it passes outwards."""
 
 
 def divisor(value: int) -> Fields:
@@ -33,33 +39,82 @@ def divisor(value: int) -> Fields:
     return {"value": value, "multiplier": ceil_div(1 << shift, value), "shift": shift}
 
 
-def leaves(layout: Layout, value: Any, offset: int = 0, path: str = "") -> Iterator[Leaf]:
-    """Raises TypeError, with the field's path, wherever `value` does not match `layout`."""
-    if value is None:
-        return
+def filler_of(layout: Layout) -> Filler:
+    """It leaves pointers and tensor maps as they are, and raises TypeError for any mismatch.
+
+    A new image size fills in a hundred structs, so all that can be is worked out here.
+    """
     if layout.code == POINTER or layout.name == "TensorMap":
-        if type(value) is not (Buffer if layout.code else Mapped):
-            raise TypeError(f"{path} is a {layout.name}, but got {value!r}")
-        yield offset, POINTER, value
-    elif layout.code:
-        yield offset, layout.code, _number(layout, value, path)
-    else:
-        given = _members(layout, divisor(value) if layout.name == "Divisor" else value)
-        if differing := given.keys() ^ layout.members.keys():
-            raise TypeError(f"{path or layout.name} has missing or unknown fields: {differing}")
-        for name, (start, member) in layout.members.items():
-            yield from leaves(member, given[name], offset + start, f"{path}.{name}")
+        kind = Buffer if layout.code else Mapped
+
+        def note(value: Any, _: bytearray, offset: int, buffers: list) -> None:
+            if type(value) is not kind:
+                raise _Mismatch(f" is a {layout.name}, but got {value!r}")
+            buffers.append((offset, value))
+
+        return note
+    if layout.code:
+        return lambda value, out, at, _: struct.pack_into(
+            layout.code, out, at, _number(layout, value)
+        )
+    fill = _members_filler(layout)
+
+    @lru_cache(maxsize=1024, typed=True)
+    def packed(value: Any) -> bytearray:
+        """Of a divisor or an object, which holds only numbers and mostly comes again."""
+        if layout.name == "Divisor":
+            given = divisor(value)
+        else:
+            given = {
+                name: getattr(value, name)
+                for name in map(str, layout.members)
+                if hasattr(value, name)
+            }
+        fill(given, out := bytearray(layout.size), 0, [])
+        return out
+
+    def fill_any(value: Any, out: bytearray, offset: int, buffers: list) -> None:
+        if type(value) is dict:
+            fill(value, out, offset, buffers)
+        elif layout.name == "array":
+            fill(dict(enumerate(value)), out, offset, buffers)
+        else:
+            out[offset : offset + layout.size] = packed(value)
+
+    return fill_any
 
 
-def _members(layout: Layout, value: Any) -> Mapping:
-    if layout.name == "array":
-        return dict(enumerate(value))
-    if isinstance(value, Mapping):
-        return value
-    return {name: getattr(value, name) for name in map(str, layout.members) if hasattr(value, name)}
+def _members_filler(layout: Layout) -> Filler:
+    """The integers are packed at once, and then the other members between them."""
+    integers, others, codes, end = [], [], "=", 0
+    for name, (start, member) in layout.members.items():
+        if member.code in ("i", "q", "Q") and not member.enumerators:
+            integers.append(name)
+            codes, end = f"{codes}{start - end}x{member.code}", start + member.size
+        else:
+            others.append((name, start, filler_of(member)))
+    pack, names = struct.Struct(codes).pack_into, layout.members.keys()
+
+    def fill(given: Mapping, out: bytearray, offset: int, buffers: list) -> None:
+        if given.keys() != names:
+            raise _Mismatch(f" has missing or unknown fields: {given.keys() ^ names}")
+        try:
+            try:
+                pack(out, offset, *[given[name] or 0 for name in integers])
+            except struct.error:
+                for name in integers:
+                    _number(layout.members[name][1], given[name] or 0)
+                raise
+            for name, start, fill_member in others:
+                if (value := given[name]) is not None:
+                    fill_member(value, out, offset + start, buffers)
+        except _Mismatch as error:
+            raise _Mismatch(f".{name}{error}") from None
+
+    return fill
 
 
-def _number(layout: Layout, value: Any, path: str) -> float:
+def _number(layout: Layout, value: Any) -> float:
     try:
         if layout.enumerators:
             name = value.name if isinstance(value, Enum) else ""
@@ -68,4 +123,4 @@ def _number(layout: Layout, value: Any, path: str) -> float:
             return ctypes.c_float(value).value  # `struct` would refuse one that overflows
         return float(value) if layout.code == "d" else operator.index(value)
     except (TypeError, ValueError):
-        raise TypeError(f"{path} is a {layout.name}, but got {value!r}") from None
+        raise _Mismatch(f" is a {layout.name}, but got {value!r}") from None

@@ -7,6 +7,7 @@ import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from cutlass_conv.errors import CompileError, ToolchainError
@@ -42,7 +43,7 @@ class Build:
     def source(self) -> Path:
         return self.folder / "kernel.cu"
 
-    @property
+    @cached_property
     def ptx(self) -> Path:
         return self.folder / "kernel.ptx"
 

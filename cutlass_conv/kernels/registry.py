@@ -86,7 +86,10 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str] = ()) -> list
 
 
 def _adapted(inner: list[Route], adapt: Callable[..., Any], label: str = "") -> list[Route]:
-    return [Adapted(one.kernel, one, adapt, label, is_automatic=one.is_automatic) for one in inner]
+    return [
+        Adapted(one.kernel, one, adapt, label, is_automatic=one.is_automatic, estimate=one.estimate)
+        for one in inner
+    ]
 
 
 def _by_family(first: list[Route], second: list[Route]) -> list[Route]:

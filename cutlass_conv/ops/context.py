@@ -41,7 +41,7 @@ class Binding:
     stream: Callable[[], int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LaunchRecord:
     kernel: str
     grid: Dim3

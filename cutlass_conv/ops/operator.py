@@ -49,7 +49,7 @@ OPERATORS: dict[Any, Operator] = {}
 
 CUDNN_WON = "cuDNN won this call in tune"
 
-_MAX_PLANS = 2048  # for each operator; the oldest goes first
+_MAX_PLANS = 2**15  # for each operator, which is a thousand sizes of a network; the oldest goes first
 _IMPOSSIBLE_BYTES = 2**40  # several times the memory of the largest GPU
 _VIEWED_AS = DTYPES | {torch.bool: DType.BOOL, torch.int8: DType.S8, torch.uint8: DType.E4M3}
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -118,7 +118,7 @@ def _laid_out(like: Tensor, result: Tensor | None, layout: tuple[tuple[int, ...]
     return output.copy_(result) if result is not None and output.numel() else output
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Prepared:
     """All that a warm call needs."""
 
@@ -185,18 +185,22 @@ class Operator(ABC):
         tensors = (t if t is None else change(t) for t in call[: self.tensors])
         return self.named(*tensors, *call[self.tensors :])
 
-    def request(self, arch: Arch, call: Call) -> Request:
-        outputs = self.outputs("meta", call)
+    def request(self, arch: Arch, call: Call, outputs: Sequence[Tensor] | None = None) -> Request:
+        outputs = self.outputs("meta", call) if outputs is None else outputs
         _check_possible(*call[: self.tensors], *outputs)
         tasks = tuple(self.tasks(arch, call, outputs))
         return Request(tasks, self.tensors + len(outputs), is_in_place=not outputs)
 
     def plan(self, info: DeviceInfo, *args: Any) -> Plan | str:
         """The plan for these arguments, or why there is none. They may be meta tensors."""
-        call = self.named(*args)
+        return self._plan(info, self.named(*args))
+
+    def _plan(
+        self, info: DeviceInfo, call: Call, outputs: Sequence[Tensor] | None = None
+    ) -> Plan | str:
         if call.input.dtype not in DTYPES:
             return str(why_unsupported(str(call.input.dtype)))
-        request = self.request(info.arch, call)
+        request = self.request(info.arch, call, outputs)
         for task in request.tasks:
             if isinstance(task, Task) and (reason := self.why_no_kernel(task, info.arch)):
                 return reason
@@ -272,8 +276,9 @@ class Operator(ABC):
         return as_result(outputs)
 
     def _prepare(self, key: tuple, binding: Binding | None, call: Call) -> _Prepared:
-        outputs = tuple((tuple(t.shape), t.stride()) for t in self.outputs("meta", call))
-        plan = NO_DEVICE if binding is None else self.plan(binding.device.info, *call)
+        empty = self.outputs("meta", call)
+        outputs = tuple((tuple(t.shape), t.stride()) for t in empty)
+        plan = NO_DEVICE if binding is None else self._plan(binding.device.info, call, empty)
         if isinstance(plan, str):
             prepared = _Prepared(outputs, fallback=plan)
         else:

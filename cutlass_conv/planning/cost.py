@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.planning.request import Task
@@ -25,10 +25,11 @@ _DRAM_SHARE = 0.95  # of a plain copy's rate
 _MMA_SYNC_SHARE = 0.6  # of the peak, where a newer instruction has all of it
 # Programmatic dependent launch hides the gap between two launches of a graph, but not the ramp.
 _GAP_SECONDS, _RAMP_SECONDS = 1.3e-6, 1.8e-6
+# Assumed: the parts of a GPU overlap but for this share of all but the slowest.
+_EXPOSED = 0.1
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """What a launch does."""
 
     bytes: int  # of DRAM: each tensor once, as if L2 served every second read
@@ -43,16 +44,20 @@ class Work:
 
     def limits(self, info: DeviceInfo) -> dict[str, float]:
         """Seconds for each part. Those of an SM are the busiest one's."""
+        names = "DRAM", "L2", "shared memory", self.unit, "issue"
+        return dict(zip(names, self._limits(info), strict=True))
+
+    def _limits(self, info: DeviceInfo) -> tuple[float, ...]:
         arch, busiest = info.arch, 1 / (self.fill * info.sm_count)
         clock = arch.clock_ghz * 1e9
         l2_clocks = max(1 / (arch.sm_count * _L2_BYTES_PER_CLOCK), busiest / SM_BYTES_PER_CLOCK)
-        return {
-            "DRAM": self.bytes / (_DRAM_SHARE * arch.bandwidth_tbs * 1e12),
-            "L2": self.l2_bytes * l2_clocks / clock,
-            "shared memory": self.shared_bytes / WAVEFRONT_BYTES * busiest / clock,
-            self.unit: self.macs / (self.macs_per_second * self.fill),
-            "issue": self.instructions * busiest / (ISSUES_PER_CLOCK * clock),
-        }
+        return (
+            self.bytes / (_DRAM_SHARE * arch.bandwidth_tbs * 1e12),
+            self.l2_bytes * l2_clocks / clock,
+            self.shared_bytes / WAVEFRONT_BYTES * busiest / clock,
+            self.macs / (self.macs_per_second * self.fill),
+            self.instructions * busiest / (ISSUES_PER_CLOCK * clock),
+        )
 
     def overhead_seconds(self, info: DeviceInfo) -> float:
         launch = _RAMP_SECONDS + (_GAP_SECONDS if info.arch.number < 90 else 0)
@@ -60,7 +65,12 @@ class Work:
 
     def seconds(self, info: DeviceInfo) -> float:
         """The parts overlap, so the slowest counts."""
-        return self.overhead_seconds(info) + max(self.limits(info).values())
+        return self.overhead_seconds(info) + max(self._limits(info))
+
+    def rank(self, info: DeviceInfo) -> float:
+        """The modelled time, plus a charge for the work that it hides: waste is never free."""
+        limits = self._limits(info)
+        return self.overhead_seconds(info) + (1 - _EXPOSED) * max(limits) + _EXPOSED * sum(limits)
 
 
 def sm_fill(tiles: int, info: DeviceInfo, cluster_size: int = 1) -> float:
@@ -91,8 +101,8 @@ def floor_seconds(task: Task, info: DeviceInfo) -> float:
 
 def touched_bytes(task: Task) -> int:
     """Each of a task's tensors once. A stride above the filter's size leaves some of X unread."""
-    views = (task.x, task.w, task.y, *(v for v in task.beside_output if not v.is_broadcast))
-    x, *others = (view.count * view.dtype.size for view in views)
+    views = task.x, task.w, task.y, *[v for v in task.beside_output if not v.is_broadcast]
+    x, *others = [view.count * view.dtype.size for view in views]
     if task.kind is not Pass.DGRAD:
         for axis in task.problem.axes:
             x = x * min(axis.size, axis.out * axis.taps) // max(1, axis.size)
@@ -108,9 +118,14 @@ def sector_bytes(run: int, *steps: int) -> int:
 def pixel_bytes(view: View, run: int, channels: int | None = None) -> int:
     """The L2 bytes of one pixel's channels, or of so many of them, taken `run` bytes at a time."""
     size = view.dtype.size
-    steps = [stride * size for stride in view.strides[:-1]]
-    whole, rest = divmod((channels or view.shape[-1]) * size, run)
-    return whole * sector_bytes(run, run, *steps) + sector_bytes(rest, run, *steps)
+    step = math.gcd(SECTOR_BYTES // size, *view.strides[:-1]) * size
+    return _pixel_bytes((channels or view.shape[-1]) * size, run, step)
+
+
+@lru_cache(maxsize=4096)
+def _pixel_bytes(size: int, run: int, step: int) -> int:
+    whole, rest = divmod(size, run)
+    return whole * sector_bytes(run, run, step) + sector_bytes(rest, run, step)
 
 
 def planar_bytes(view: View, run: int) -> int:

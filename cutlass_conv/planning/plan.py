@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -19,6 +19,11 @@ from cutlass_conv.problem import DType, round_up
 _WORKSPACE_ALIGNMENT = 256
 # A value for each field of a kernel's parameter struct: see `dispatch/parameters.py`.
 Fields = Mapping[str, Any]
+
+
+def last_resort() -> float:
+    """The `estimate` of a route that is only for when the others of its family cannot be had."""
+    return sys.float_info.max
 
 
 class Declined(Exception):
@@ -93,6 +98,9 @@ class Route(ABC):
     kernel: KernelSpec
     # Whether the cost model may choose it. If not, only a pin or a tuning record does.
     is_automatic: bool = field(default=True, kw_only=True)
+    # Gives about the `rank` of its launches, copies aside. Of a family's routes that have one, only
+    # the best is drafted, which is what makes a new size quick to plan.
+    estimate: Callable[[], float] | None = field(default=None, kw_only=True, compare=False)
     does_arithmetic = True
 
     @property
@@ -167,8 +175,10 @@ class Draft:
         self._unwritten = [view.written() for task in fresh for view in task.outputs]
 
     def fork(self) -> Draft:
-        other = copy.copy(self)
-        vars(other).update({k: v.copy() for k, v in vars(self).items() if type(v) in (list, dict)})
+        other = object.__new__(Draft)
+        vars(other).update(
+            {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(self).items()}
+        )
         return other
 
     def temporary(self, name: str, dtype: DType, shape: Sequence[int]) -> View:
@@ -225,13 +235,13 @@ class Draft:
         shared_bytes: int | None = None,
         cluster: int = 1,
     ) -> None:
-        buffers = list(_buffers_in(arguments))
+        buffers = _buffers_in(arguments.values(), [])
         # The first launch to write any of a tensor declares all of it dead. The simulator then
         # poisons it, and an element that no launch writes shows in the result.
         for whole in list(self._unwritten):
             if any(_is_written_within(buffer, whole) for buffer in buffers):
                 self._unwritten.remove(whole)
-                buffers.append(replace(whole, access=Access.WRITE))
+                buffers.append(Buffer(whole.slot, whole.offset, whole.size, Access.WRITE))
         shared = kernel.shared_bytes if shared_bytes is None else shared_bytes
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
         step = Step(kernel, arguments, blocks, shared, work, tuple(buffers), (cluster, 1, 1))
@@ -248,12 +258,15 @@ class Draft:
         return Plan(tuple(self._stages), self.workspace_bytes)
 
 
-def _buffers_in(value: Any) -> Iterator[Buffer]:
-    for item in value.values() if type(value) is dict else value:
-        if isinstance(item, Buffer):
-            yield item
-        elif type(item) in (dict, list):
-            yield from _buffers_in(item)
+def _buffers_in(values: Iterable[Any], found: list[Buffer]) -> list[Buffer]:
+    for item in values:
+        if (kind := type(item)) is int:
+            continue
+        if kind is dict or kind is list:
+            _buffers_in(item.values() if kind is dict else item, found)
+        elif kind is Buffer or kind is Mapped:
+            found.append(item)
+    return found
 
 
 def _is_written_within(part: Buffer, whole: Buffer) -> bool:

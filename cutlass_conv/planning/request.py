@@ -122,7 +122,7 @@ class Task:
 
     @property
     def output(self) -> View:
-        return {Pass.FPROP: self.y, Pass.DGRAD: self.x, Pass.WGRAD: self.w}[self.kind]
+        return self.y if self.kind is Pass.FPROP else self.x if self.kind is Pass.DGRAD else self.w
 
     @property
     def source(self) -> View:
@@ -130,6 +130,8 @@ class Task:
         return self.y if self.kind is Pass.DGRAD else self.x
 
     def with_source(self, view: View) -> Task:
+        if view is self.source:
+            return self
         return replace(self, y=view) if self.kind is Pass.DGRAD else replace(self, x=view)
 
     @property
@@ -163,6 +165,8 @@ class Task:
 
     def groups(self, start: int, count: int) -> Task:
         """The same pass over some of the groups."""
+        if count == self.problem.groups:
+            return self
         c, k = self.problem.c_per_group, self.problem.k_per_group
         width = c if self.kind is Pass.DGRAD else k
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from cutlass_conv.planning.plan import Declined, Draft
 from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.splitting import has_far_frames, phases
-from cutlass_conv.planning.views import View
+from cutlass_conv.planning.views import View, packed_strides
 from cutlass_conv.problem import Pass, round_up
 
 
@@ -34,6 +34,21 @@ def stage_activation(
     draft.note_copy(view, reason)
     draft.staged[view, groups, padded] = staged
     return staged
+
+
+def as_if_staged(task: Task, align: int) -> Task:
+    """For an estimate: with packed tensors in place of those that would be copied."""
+
+    def staged(view: View) -> View:
+        shape = *view.shape[:-1], round_up(view.shape[-1], align)
+        return (
+            view
+            if view.is_aligned(align)
+            else View(view.name, view.slot, view.dtype, shape, packed_strides(shape))
+        )
+
+    x, w, y = staged(task.x), staged(task.w), staged(task.y)
+    return task if x is task.x and w is task.w and y is task.y else replace(task, x=x, w=w, y=y)
 
 
 def stage_filter(
@@ -76,7 +91,7 @@ def staged_outputs(
     draft: Draft, task: Task, align: int = 1, in_place: bool = False
 ) -> Iterator[Task]:
     """`task` with outputs that a kernel can write: its own, or temporaries that are then copied."""
-    if in_place:
+    if in_place or all(view.is_aligned(align) for view in task.outputs):
         yield task
         return
     padded = round_up(task.output.shape[-1], align)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from cutlass_conv.devices.base import Access, Buffer
@@ -14,7 +15,7 @@ from cutlass_conv.problem import DType
 ALIGNMENT = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class View:
     """Elements of a call's `slot`-th tensor. Activations are N[D]HWC, and filters K[T]RSC."""
 
@@ -25,21 +26,28 @@ class View:
     strides: tuple[int, ...]  # in elements
     offset: int = 0  # in bytes, from the slot's address
     skew: int = 0  # that address, modulo ALIGNMENT
+    count: int = field(init=False, compare=False, repr=False)
+    # Bytes from the first element to the end of the last.
+    span: int = field(init=False, compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        # The stride of an axis of one element means nothing, and must not reach a kernel.
-        pairs = zip(self.shape, self.strides, strict=True)
-        object.__setattr__(self, "strides", tuple(0 if n == 1 else s for n, s in pairs))
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def span(self) -> int:
-        """Bytes from the first element to the end of the last."""
-        last = sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.dtype.size if self.count else 0
+    def __init__(
+        self,
+        name: str,
+        slot: int,
+        dtype: DType,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int = 0,
+        skew: int = 0,
+    ) -> None:
+        """By hand, since a plan makes hundreds."""
+        if 1 in shape:  # the stride of such an axis means nothing, and must not reach a kernel
+            strides = tuple([0 if n == 1 else s for n, s in zip(shape, strides, strict=True)])
+        count, last = math.prod(shape), sum(map(operator.mul, shape, strides)) - sum(strides)
+        vars(self).update(name=name, slot=slot, dtype=dtype, shape=shape, strides=strides)
+        vars(self).update(
+            offset=offset, skew=skew, count=count, span=count and (last + 1) * dtype.size
+        )
 
     @property
     def is_broadcast(self) -> bool:
@@ -56,12 +64,12 @@ class View:
 
     def is_aligned(self, elements: int, axis: int = -1) -> bool:
         """Whether `axis` can be walked in aligned runs of so many adjacent elements."""
-        axis %= len(self.shape)
-        others = (s for i, s in enumerate(self.strides) if i != axis)
+        steps = list(self.strides)
+        steps[axis] = self.shape[axis]
         return (
             (self.shape[axis] == 1 or self.strides[axis] == 1)
             and (self.skew + self.offset) % (elements * self.dtype.size) == 0
-            and all(value % elements == 0 for value in (self.shape[axis], *others))
+            and math.gcd(*steps) % elements == 0
         )
 
     def flat_stride(self, first: int, last: int) -> int | None:
@@ -76,7 +84,9 @@ class View:
         shape, strides = list(self.shape), list(self.strides)
         offset = self.offset + start * strides[axis] * self.dtype.size
         shape[axis], strides[axis] = count, strides[axis] * step
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+        return View(
+            self.name, self.slot, self.dtype, tuple(shape), tuple(strides), offset, self.skew
+        )
 
     def split(self, axis: int, parts: int) -> View:
         """`axis` as two: `parts` equal runs, and the place within a run."""
@@ -88,7 +98,8 @@ class View:
         )
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        layout = tuple(shape), tuple(strides)
+        return View(self.name, self.slot, self.dtype, *layout, self.offset, self.skew)
 
     def read(self) -> Buffer:
         return Buffer(self.slot, self.offset, self.span, Access.READ)
@@ -98,4 +109,4 @@ class View:
 
 
 def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    return tuple([math.prod(shape[i + 1 :]) for i in range(len(shape))])

@@ -1,6 +1,7 @@
 """Parameter structs: read from C++, filled in by name, and versioned."""
 
 import hashlib
+import struct
 import subprocess
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cutlass_conv.devices.base import Access, Buffer
-from cutlass_conv.dispatch.parameters import divisor, leaves
+from cutlass_conv.dispatch.parameters import divisor, filler_of
 from cutlass_conv.generator import toolchain
 from cutlass_conv.generator.arch import ARCHS
 from cutlass_conv.generator.structs import layout_of, read_layout
@@ -70,15 +71,12 @@ def test_the_compiler_lays_a_struct_out_as_we_read_it():
 
 
 def test_the_order_of_the_values_does_not_matter():
-    found = list(leaves(LAYOUT, dict(reversed(FIELDS.items()))))
-    assert found[:4] == [(0, "P", BUFFER), (16, "i", 1), (24, "f", 0.5), (32, "q", 1)]
-    assert found[-5:] == [
-        (104, "q", 5),
-        (112, "q", 1),
-        (256, "i", 2),
-        (264, "d", 1),
-        (272, "d", 2.5),
-    ]
+    packed, buffers = bytearray(LAYOUT.size), []
+    filler_of(LAYOUT)(dict(reversed(FIELDS.items())), packed, 0, buffers)
+    assert buffers == [(0, BUFFER)]
+    assert struct.unpack_from("2Qi4xf4xq", packed) == (0, 0, 1, 0.5, 1)
+    assert struct.unpack_from("2q", packed, 104) == (5, 1)
+    assert struct.unpack_from("i2d", packed, 256) == (2, 1, 2.5)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +94,7 @@ def test_the_order_of_the_values_does_not_matter():
 )
 def test_a_value_that_does_not_match_its_field_is_named(change, named):
     with pytest.raises(TypeError, match=named):
-        list(leaves(LAYOUT, FIELDS | change))
+        filler_of(LAYOUT)(FIELDS | change, bytearray(LAYOUT.size), 0, [])
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))

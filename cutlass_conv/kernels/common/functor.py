@@ -7,7 +7,7 @@ import re
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar, cast
 
 from cutlass_conv.expression import Expression, apply
 from cutlass_conv.generator.spec import CUDA_TYPES, KernelSpec
@@ -107,7 +107,7 @@ class EpilogueSpec(KernelSpec):
     def name(self) -> str:
         return self.general_name + (self.functor.label if self.functor else "")
 
-    @property
+    @cached_property
     def general(self) -> Self:
         return replace(self, functor=None) if self.functor else self
 
@@ -125,7 +125,7 @@ class EpilogueSpec(KernelSpec):
     def constants(self) -> int:
         return max(1, self.functor.expression.count("c") if self.functor else 1)
 
-    @property
+    @cached_property
     def epilogue_instructions(self) -> float:
         """About how many a thread spends on a sum, beside those that move it."""
         if not self.functor:
@@ -133,7 +133,7 @@ class EpilogueSpec(KernelSpec):
         moved = 1.5 * self.operands.count(WHOLE) + _MEASURING * self.functor.measures
         return instructions_of(self.functor.expression) + moved
 
-    @property
+    @cached_property
     def epilogue_struct(self) -> str:
         counts = f"{max(1, len(self.operands))}, {self.constants}"
         return f"EpilogueArguments<{CUDA_TYPES[self.element.accumulator]}, {counts}>"
@@ -196,9 +196,19 @@ def functor_for(epilogue: Epilogue, element: DType, has_whole: bool = True) -> F
     return _functor(*head, *measures, tuple(map(access, epilogue.operands)), portable)
 
 
+def with_functor(kernel: S, functor: Functor | None) -> S:
+    """The same object each time, so that what it has worked out is kept."""
+    return cast(S, _with_functor(kernel, functor)) if functor else kernel
+
+
+@lru_cache(maxsize=1024)
+def _with_functor(kernel: EpilogueSpec, functor: Functor) -> EpilogueSpec:
+    return replace(kernel, functor=functor)
+
+
 def specialize(draft: Draft, kernel: S, functor: Functor | None) -> S:
     """`kernel` with `functor` compiled in. If that cannot be built here, a more general build."""
-    best = replace(kernel, functor=functor) if functor else kernel
+    best = with_functor(kernel, functor)
     is_missing = draft.prebuilt is not None and best.name not in draft.prebuilt
     return kernel.serving(best) if is_missing or draft.options.general_epilogue else best
 
@@ -207,6 +217,8 @@ def stage_epilogue(draft: Draft, kernel: S, task: Task, align: int = 1) -> tuple
     """The build of `kernel` for the task's epilogue, and the task with whole operands staged."""
     old = task.epilogue
     kernel = specialize(draft, kernel, functor_for(old, kernel.element))
+    if not (old.operands or old.residual):
+        return kernel, task
     accesses = kernel.operands[len(kernel.operands) - len(old.operands) :]
     operands = tuple(
         staging.stage_activation(draft, view, align) if access == WHOLE else view

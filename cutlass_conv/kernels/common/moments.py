@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_conv.planning.cost import Work
@@ -22,7 +21,7 @@ class Claim(NamedTuple):
     def added_to(self, work: Work) -> Work:
         if not self.bytes:
             return work
-        return replace(work, bytes=work.bytes + self.bytes, l2_bytes=work.l2_bytes + self.bytes)
+        return work._replace(bytes=work.bytes + self.bytes, l2_bytes=work.l2_bytes + self.bytes)
 
 
 def make_slots(draft: Draft, dtype: DType, images: int, slots: int, channels: int) -> View:

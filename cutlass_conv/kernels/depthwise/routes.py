@@ -16,7 +16,7 @@ from cutlass_conv.kernels.depthwise.tiling import frames_of
 from cutlass_conv.planning import staging
 from cutlass_conv.planning.cost import FMA_UNITS, Work, peak_macs, sm_fill, touched_bytes
 from cutlass_conv.planning.flattening import flattened, kernel_problem
-from cutlass_conv.planning.plan import Draft, Fields, Route
+from cutlass_conv.planning.plan import Draft, Fields, Route, last_resort
 from cutlass_conv.planning.request import AnyTask, Task
 from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.planning.views import View
@@ -34,8 +34,11 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[
     problem = task.problem
     if problem.is_depthwise and problem.k_per_group <= _MOST_MEMBERS:
         kernels = depthwise_kernels(info.arch, problem.dtype, task.kind, kernel_problem(task).rank)
-        yield from map(DepthwiseRoute, kernels)
-        yield from sliding.routes(task, info)
+        # Where a sliding kernel fills the GPU it issues far fewer instructions than any tiling.
+        others = list(sliding.routes(task, info))
+        estimate = last_resort if any(route.is_automatic for route in others) else None
+        yield from (DepthwiseRoute(kernel, estimate=estimate) for kernel in kernels)
+        yield from others
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import product
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import WARP
@@ -28,7 +29,9 @@ from cutlass_conv.problem import Pass, Problem, ceil_div, round_up
 # A small problem would rather have many small tiles, but their halos and partial sums may not take
 # a common filter's traffic beyond the first multiple of the least possible that can be met.
 _MOST_TRAFFIC, _COMMON_TAPS = (1.8, 1.95, 3), 49
+_FEW_TAPS = 3  # along each side
 _MOST_STRIPS = 64  # in a tile
+_START, _STEPS = (5, 1), [step for step in product((-1, 0, 1), repeat=2) if any(step)]
 _WAIT = 2  # assumed: the time that a lone block stalls, for each unit that it issues
 
 # Instructions that a thread issues, rounded from the f16 kernels' machine code for sm_80.
@@ -91,28 +94,63 @@ def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Ch
         waves = ceil_div(each, kernel.resident_blocks(choice.tiling.shared_bytes, info.arch))
         return bisect_left(limits, choice.traffic), seconds * (1 + _WAIT * waves / each)
 
-    tilings = _tilings(kernel, problem)
-    if kernel.kind is Pass.WGRAD:
-        return min((c for t in tilings for c in _wgrad_choices(t, problem, info)), key=rank)
-    return min((_stencil_choice(tiling, problem) for tiling in tilings), key=rank)
+    def best_of(tiling: Tiling) -> tuple[tuple[int, float], Choice]:
+        if kernel.kind is not Pass.WGRAD:
+            return rank(choice := _stencil_choice(tiling, problem)), choice
+        return min(
+            ((rank(one), one) for one in _wgrad_choices(tiling, problem, info)), key=itemgetter(0)
+        )
 
-
-def _tilings(kernel: DepthwiseSpec, problem: Problem) -> Iterator[Tiling]:
     d, h, w = three_axes(problem.axes)
     images = problem.n * (d.size if kernel.kind is Pass.DGRAD else d.out)
     rows, columns = lines_of(h, images, kernel.kind), lines_of(w, 1, kernel.kind)
     members = sorted({min(channels_of(kernel, problem).copies, count) for count in (1, 2, 4, 8)})
-    downs = [_sides(rows, c, STRIP_ROWS) for c in _chunks(kernel, rows, PATCH_ROWS)]
-    acrosses = [_sides(columns, c, STRIP_COLUMNS) for c in _chunks(kernel, columns, PATCH_COLUMNS)]
+    downs, acrosses = _chunks(kernel, rows, PATCH_ROWS), _chunks(kernel, columns, PATCH_COLUMNS)
+    is_small = all(axis.taps <= _FEW_TAPS for axis in (h, w))
+    if is_small and rows.phases * columns.phases <= kernel.threads // WARP:
+        downs, acrosses = downs[-1:], acrosses[-1:]  # all of the filter at once
+    found = []
     for down, across, held in product(downs, acrosses, members):
-        for row in down:
-            for column in across:
-                tiling = Tiling(kernel, row, column, held, d.taps)
-                if kernel.kind is Pass.WGRAD and tiling.patches > kernel.threads // WARP:
-                    break
-                if tiling.strips > _MOST_STRIPS or tiling.shared_bytes > kernel.shared_bytes:
-                    break  # the sides only grow
-                yield tiling
+        sides = _sides(rows, down, STRIP_ROWS), _sides(columns, across, STRIP_COLUMNS)
+        found += _descend(*sides, partial(Tiling, kernel, members=held, frame_taps=d.taps), best_of)
+    return min(found, key=itemgetter(0))[1]
+
+
+def _descend(
+    rows: list[Side],
+    columns: list[Side],
+    tiling_of: Callable[..., Tiling],
+    best_of: Callable[..., Any],
+) -> list[Any]:
+    """The tilings met on a walk to ever better neighbours, from the largest that fits of a middling
+    shape. Trying all would take most of the time that a new image size costs."""
+    seen: dict[tuple[int, int], Any] = {}
+
+    def visit(i: int, j: int) -> None:
+        if (i, j) not in seen and 0 <= i < len(rows) and 0 <= j < len(columns):
+            tiling = tiling_of(rows[i], columns[j])
+            seen[i, j] = best_of(tiling) if _fits(tiling) else None
+
+    i, j = min(len(rows) - 1, _START[0]), min(len(columns) - 1, _START[1])
+    while visit(i, j) or seen[i, j] is None:
+        if i == j == 0:
+            return []
+        i, j = (i - 1, j) if i > j else (i, j - 1)
+    while True:
+        for down, across in _STEPS:
+            visit(i + down, j + across)
+        best = min((at for at, one in seen.items() if one), key=lambda at: seen[at][0])
+        if best == (i, j):
+            return [seen[best]]
+        i, j = best
+
+
+def _fits(tiling: Tiling) -> bool:
+    kernel = tiling.kernel
+    has_warps = kernel.kind is not Pass.WGRAD or tiling.patches <= kernel.threads // WARP
+    return (
+        has_warps and tiling.strips <= _MOST_STRIPS and tiling.shared_bytes <= kernel.shared_bytes
+    )
 
 
 def _chunks(kernel: DepthwiseSpec, lines: Lines, patch: int) -> list[Chunk]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import WARP, Arch
@@ -101,7 +102,19 @@ def routes(task: Task, info: DeviceInfo) -> Iterator[SlidingRoute]:
         threads = problem.n * ceil_div(width, kernel.columns) * problem.c // 2
         room = info.sm_count * kernel.min_blocks * kernel.threads
         for rows in dict.fromkeys(ceil_div(height, ceil_div(height, n)) for n in (7, 14, 28, 56)):
-            yield SlidingRoute(kernel, rows, is_automatic=threads * ceil_div(height, rows) >= room)
+            is_full, estimate = (
+                threads * ceil_div(height, rows) >= room,
+                partial(_estimate, kernel, rows, task, info) if task.problem.rank == 2 else None,
+            )
+            yield SlidingRoute(kernel, rows, is_automatic=is_full, estimate=estimate)
+
+
+def _estimate(kernel: SlidingSpec, rows: int, task: Task, info: DeviceInfo) -> float:
+    return SlidingRoute(kernel, rows).work(task, info).rank(info)
+
+
+def _axes(task: Task) -> list[Axis]:
+    return [axis if task.kind is Pass.FPROP else axis.reversed() for axis in task.problem.axes[-2:]]
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ class SlidingRoute(Route):
 
     def _launch(self, draft: Draft, task: Task) -> None:
         kernel, problem = self.kernel, task.problem
-        h, w = (axis if task.kind is Pass.FPROP else axis.reversed() for axis in problem.axes)
+        h, w = _axes(task)
         pairs, bands, segments = (
             problem.c // 2,
             ceil_div(w.out, kernel.columns),
@@ -152,11 +165,11 @@ class SlidingRoute(Route):
             "epilogue": epilogue_fields(kernel, task, claim.fields),
         }
         blocks = ceil_div(problem.n * segments * bands * pairs, kernel.threads)
-        work = claim.added_to(self._work(task, h, w, blocks, draft.info))
+        work = claim.added_to(self.work(task, draft.info))
         draft.launch(kernel, fields, blocks, work)
 
-    def _work(self, task: Task, h: Axis, w: Axis, blocks: int, info: DeviceInfo) -> cost.Work:
-        kernel, problem, stride = self.kernel, task.problem, self.kernel.stride
+    def work(self, task: Task, info: DeviceInfo) -> cost.Work:
+        kernel, problem, stride, (h, w) = self.kernel, task.problem, self.kernel.stride, _axes(task)
         steps = self.rows + ceil_div(kernel.side, stride) - 1
         reach = (kernel.columns - 1) * stride + kernel.side
         windows = [
@@ -164,6 +177,7 @@ class SlidingRoute(Route):
             for a, outputs, taps in ((h, self.rows, steps * stride), (w, kernel.columns, reach))
         ]
         strips = problem.n * windows[0].out * windows[1].out
+        blocks = ceil_div(strips * problem.c // 2, kernel.threads)
         loads, sums = steps * stride * reach, self.rows * kernel.columns * 2
         read = strips * loads * cost.unpadded_share(windows)
         written = (

@@ -5,26 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import cached_property, partial
 
 from cutlass_conv.devices.base import DeviceInfo
-from cutlass_conv.kernels.common.functor import stage_epilogue
+from cutlass_conv.kernels.common.functor import Functor, functor_for, stage_epilogue, with_functor
+from cutlass_conv.kernels.hopper.gemms import WgradGemms, pixel_gemm, pixel_subtiles, wgrad_extent
 from cutlass_conv.kernels.hopper.launches import (
     bias_partials,
     launch_pixels,
     launch_wgrad,
-    pixel_subtiles,
     stage_results,
-    wgrad_extent,
 )
 from cutlass_conv.kernels.hopper.spec import SUBTILE_ROWS, HopperSpec, custom_specs, hopper_kernels
-from cutlass_conv.kernels.hopper.tiling import Tiling
+from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic
+from cutlass_conv.kernels.movement.launches import filter_sum_rank
 from cutlass_conv.planning import planar, staging
 from cutlass_conv.planning.flattening import can_flatten, flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.plan import Declined, Draft, Route
 from cutlass_conv.planning.request import AnyTask, Task
-from cutlass_conv.planning.splitting import pieces, with_partials
+from cutlass_conv.planning.splitting import phases, pieces, with_partials
 from cutlass_conv.planning.views import View, packed_strides
 from cutlass_conv.problem import Pass, ceil_div, round_up
 
@@ -36,6 +36,7 @@ _MOST_TRANSPOSED = 2**18
 _MOST_SPLITS, _GROUP_SMS = 8, 18
 # Planes are read in place if they fill this much of their subtiles.
 _FEWEST_PLANAR_ROWS = 0.75
+_FULL = 0.93  # of the SMs
 
 
 def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[Route]:
@@ -47,23 +48,97 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[
         return
     custom = (spec for name in names for spec in custom_specs(name) if spec.runs_on(info.arch))
     listed = hopper_kernels(info.arch, problem.dtype, task.kind, problem.rank)
-    for kernel, size in product(dict.fromkeys((*listed, *custom)), (1, 2)[: info.sm_count]):
-        if (kernel.kind, kernel.dtype, kernel.rank) != (task.kind, problem.dtype, problem.rank):
-            continue
-        if task.kind is not Pass.WGRAD:
-            yield PixelRoute(kernel, size, is_automatic=kernel in listed)
-            for splits in _splits(kernel, task, info) if size == 1 else ():
-                yield SplitRoute(kernel, splits, is_automatic=kernel in listed)
-            continue
-        tiles = [
-            math.prod(Tiling(kernel, size).grid(*wgrad_extent(task, t))) for t in (False, True)
-        ]
-        is_transposed = tiles[1] < tiles[0] and task.w.count <= _MOST_TRANSPOSED
-        for waves in (1, 2, 3):
-            yield WgradRoute(kernel, size, is_transposed, waves, is_automatic=kernel in listed)
-        splits = _wgrad_splits(kernel, task, info)
-        if splits == 1 or size == 1:
-            yield DirectWgradRoute(kernel, size, splits, is_automatic=kernel in listed)
+    wanted = task.kind, problem.dtype, problem.rank
+    others = (
+        one for one in custom if (one.kind, one.dtype, one.rank) == wanted and one not in listed
+    )
+    estimates, offered = (
+        _Estimates(task, info),
+        _wgrad_routes if task.kind is Pass.WGRAD else _pixel_routes,
+    )
+    for i, kernel in enumerate((*listed, *dict.fromkeys(others))):
+        for size in (1, 2)[: info.sm_count]:
+            yield from offered(Tiling(kernel, size), estimates, i < len(listed))
+
+
+def _pixel_routes(tiling: Tiling, estimates: _Estimates, is_listed: bool) -> Iterator[Route]:
+    kernel, size, _ = tiling
+    yield PixelRoute(
+        kernel, size, is_automatic=is_listed, estimate=partial(estimates.pixels, tiling)
+    )
+    for splits in _splits(kernel, estimates.task, estimates.info) if size == 1 else ():
+        estimate = partial(estimates.pixels, Tiling(kernel, splits, True))
+        yield SplitRoute(kernel, splits, is_automatic=is_listed, estimate=estimate)
+
+
+def _wgrad_routes(tiling: Tiling, estimates: _Estimates, is_listed: bool) -> Iterator[Route]:
+    (kernel, size, _), task, info = tiling, estimates.task, estimates.info
+    tiles = [math.prod(tiling.grid(*wgrad_extent(task, t))) for t in (False, True)]
+    is_transposed = tiles[1] < tiles[0] and task.w.count <= _MOST_TRANSPOSED
+    iterations, fewer = ceil_div(task.problem.output_pixels, SUBTILE_ROWS), 0
+    for waves in (1, 2, 3):
+        count = _partitions(waves * (info.sm_count // size), tiles[is_transposed], iterations)
+        # More waves can only help where the last ones left SMs idle.
+        is_useful = (
+            count > fewer
+            and fewer * tiles[is_transposed] * size < _FULL * (waves - 1) * info.sm_count
+        )
+        estimate, fewer = partial(estimates.wgrad, tiling, count, is_transposed), count
+        is_automatic = is_listed and (is_useful or waves == 1)
+        yield WgradRoute(
+            kernel, size, is_transposed, waves, is_automatic=is_automatic, estimate=estimate
+        )
+    splits = _wgrad_splits(kernel, task, info)
+    if splits == 1 or size == 1:
+        estimate = partial(
+            estimates.wgrad, Tiling(kernel, splits, True) if splits > 1 else tiling, 0, False
+        )
+        yield DirectWgradRoute(kernel, size, splits, is_automatic=is_listed, estimate=estimate)
+
+
+class _Estimates:
+    """Of one task's routes, as if it needed no copy and no cut."""
+
+    def __init__(self, task: Task, info: DeviceInfo) -> None:
+        self.task, self.info = task, info
+        self._gemms: list[tuple[Gemm, Traffic]] = []
+
+    @cached_property
+    def _staged(self) -> Task:
+        return staging.as_if_staged(self.task, self.task.problem.dtype.vector)
+
+    @cached_property
+    def _functor(self) -> Functor | None:
+        return functor_for(self.task.epilogue, self.task.output.dtype)
+
+    @cached_property
+    def _wgrad(self) -> WgradGemms:
+        return WgradGemms(self._staged)
+
+    def pixels(self, tiling: Tiling) -> float:
+        task = self._staged
+        if self._functor:
+            tiling = Tiling(with_functor(tiling.kernel, self._functor), *tiling[1:])
+        if not self._gemms:  # they are the same for every tile
+            parts = phases(task) if task.kind is Pass.DGRAD and task.problem.is_strided else [task]
+            self._gemms = [pixel_gemm(tiling.kernel, part) for part in parts]
+        return sum([tiling.rank(gemm, traffic, self.info) for gemm, traffic in self._gemms])
+
+    def wgrad(self, tiling: Tiling, partials: int, is_transposed: bool) -> float:
+        w, rank = (
+            self.task.w,
+            tiling.rank(*self._wgrad.of(tiling, partials, is_transposed), self.info),
+        )
+        is_in_order = w.has_adjacent_channels and not is_transposed
+        return rank + (
+            partials and filter_sum_rank(w.dtype, w.count, partials, is_in_order, self.info)
+        )
+
+
+def _partitions(clusters: int, tiles: int, iterations: int) -> int:
+    """Of wgrad's sums, so that so many clusters each have about one tile, and none is empty."""
+    most = max(1, min(clusters // tiles, iterations // _FEWEST_ITERATIONS))
+    return ceil_div(iterations, ceil_div(iterations, most))
 
 
 def _splits(kernel: HopperSpec, task: Task, info: DeviceInfo) -> list[int]:
@@ -86,6 +161,8 @@ def _wgrad_splits(kernel: HopperSpec, task: Task, info: DeviceInfo) -> int:
 
 
 def _fitting_splits(tiles: int, iterations: int, info: DeviceInfo) -> list[int]:
+    if 2 * tiles > info.sm_count:
+        return []
     groups, rest = divmod(info.sm_count, _GROUP_SMS)
     counts = range(2, min(_MOST_SPLITS, iterations // _FEWEST_ITERATIONS) + 1)
     return [n for n in counts if tiles <= groups * (_GROUP_SMS // n) + rest // n]
@@ -132,7 +209,8 @@ class PixelRoute(Route):
             task = staging.stage_source(draft, task, align)
         shape = (1, problem.k, round_up(problem.c, align))
         w = task.filter_of_width(shape[-1])
-        task = replace(task, w=staging.stage_filter(draft, w, align, shape, flat_taps=False))
+        if (w := staging.stage_filter(draft, w, align, shape, flat_taps=False)) is not task.w:
+            task = replace(task, w=w)
         kernel, task = stage_epilogue(draft, self.kernel, task, align)
 
         with stage_results(draft, kernel, task) as task:
@@ -141,7 +219,7 @@ class PixelRoute(Route):
                 parts = staging.stage_phases(draft, task, problem.c)
             for part in parts:
                 for piece in pieces(flattened(part, kernel.rank), draft.options.max_bytes):
-                    launch_pixels(draft, replace(self.tiling, kernel=kernel), piece)
+                    launch_pixels(draft, self.tiling._replace(kernel=kernel), piece)
 
 
 class SplitRoute(PixelRoute):
@@ -211,10 +289,8 @@ class WgradRoute(PixelRoute):
 
     def _splits(self, task: Task, info: DeviceInfo) -> int:
         tiles = math.prod(self.tiling.grid(*wgrad_extent(task, self.is_transposed)))
-        clusters = info.sm_count // self.cluster_size
-        iterations = pixel_subtiles(task.y)
-        most = max(1, min(self.waves * clusters // tiles, iterations // _FEWEST_ITERATIONS))
-        return ceil_div(iterations, ceil_div(iterations, most))  # so that none is empty
+        clusters = self.waves * (info.sm_count // self.cluster_size)
+        return _partitions(clusters, tiles, pixel_subtiles(task.y))
 
     def _as_filters(self, partials: View, w: View, k: int, c: int) -> View:
         """Each partition as a filter, less the padding that made its channels `k` and `c`."""

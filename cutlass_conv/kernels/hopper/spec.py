@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from cutlass_conv.generator.arch import ARCHS, Arch
@@ -65,12 +65,12 @@ class HopperSpec(EpilogueSpec):
     build_seconds = 10
     build_bytes = 2**30
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """How far one iteration of the mainloop goes along the sum."""
         return ROW_BYTES // self.dtype.size
 
-    @property
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """What a tile can be cut down to. `mainloop.h` has the same."""
         step = 32 if self.kind is Pass.FPROP else SUBTILE_ROWS
@@ -81,20 +81,20 @@ class HopperSpec(EpilogueSpec):
     def may_read_planes(self) -> bool:
         return self.rank == 2 and self.dtype.size == 2 and self.functor is None
 
-    @property
+    @cached_property
     def may_split(self) -> bool:
         """Whether the blocks of a cluster can split the sum of one tile."""
         if self.kind is not Pass.WGRAD:
             return not self.tile.is_cooperative
         return self.tile.m * self.tile.n * DType.F32.size <= self.stages * self._stage_bytes
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[str, str]:
         parts = f"PixelLoads, PixelStores<PixelsInOrder<{self.rank}>, {self.epilogue_struct}>"
         parts = "WgradLoads, WgradStores" if self.kind is Pass.WGRAD else parts
         return "hopper/kernel.h", f"PersistentParams<{parts}>"
 
-    @property
+    @cached_property
     def slots(self) -> int:
         """Subtiles that each consumer's epilogue has buffers for. A large tile needs the room."""
         if self.kind is Pass.WGRAD:
@@ -103,12 +103,12 @@ class HopperSpec(EpilogueSpec):
         most = (2 if self.tile.is_cooperative else 4) // (1 + is_shared)
         return max(n for n in range(1, most + 1) if self._subtiles % n == 0)
 
-    @property
+    @cached_property
     def refills(self) -> int:
         """How often a consumer has to wait for a buffer, in order to fetch a whole operand."""
         return self._subtiles // self.slots - 1
 
-    @property
+    @cached_property
     def stages(self) -> int:
         fit = (ARCHS["sm_90"].shared_per_block - self._other_bytes) // self._stage_bytes
         return min(fit, self.most_stages or fit)
@@ -124,7 +124,7 @@ class HopperSpec(EpilogueSpec):
     def threads(self) -> int:
         return 128 * (1 + _CONSUMERS)
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return self.stages * self._stage_bytes + self._other_bytes
 

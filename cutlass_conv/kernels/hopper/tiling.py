@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
 from typing import NamedTuple
 
 from cutlass_conv.devices.base import DeviceInfo
@@ -43,17 +43,18 @@ class Gemm(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """A and B as L2 bytes, each once; and all the work of the epilogue."""
+    """A and B as L2 bytes, each once; and all the work of the epilogue, for each row of tiles."""
 
     a: float
     b: float
-    l2_bytes: float
+    l2_bytes: float  # for all the rows
     shared_bytes: float
     instructions: float
+    dram_bytes: int = 0
+    has_wholes: bool = False
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """A kernel, and the blocks of a cluster. They share each load of B, or else split a sum."""
 
     kernel: HopperSpec
@@ -68,7 +69,7 @@ class Tiling:
     def schedule(self, gemm: Gemm, info: DeviceInfo) -> Fields:
         kernel, (rows, columns) = self.kernel, self.grid(gemm.m, gemm.n)
         rest, work_tiles = gemm.n - (columns - 1) * kernel.tile.n, rows * columns * gemm.partitions
-        last_width = min(n for n in kernel.widths[-1 if gemm.is_planar else 0 :] if n >= rest)
+        last_width = kernel.widths[-1 if gemm.is_planar else bisect_left(kernel.widths, rest)]
         clusters = work_tiles
         if not self.splits_sum and work_tiles > info.sm_count // self.cluster_size:
             clusters = info.sm_count // self.cluster_size
@@ -93,9 +94,7 @@ class Tiling:
             "subtiles_per_image": gemm.subtiles_per_image,
         }
 
-    def work(
-        self, gemm: Gemm, schedule: Fields, traffic: Traffic, task: Task, info: DeviceInfo
-    ) -> cost.Work:
+    def work(self, gemm: Gemm, schedule: Fields, traffic: Traffic, info: DeviceInfo) -> cost.Work:
         kernel, tile, size = self.kernel, self.kernel.tile, self.cluster_size
         rows, columns, chunks = schedule["rows"], schedule["columns"], schedule["chunks"]
         tile_rows = rows * self.tiles_in_cluster * gemm.partitions
@@ -108,20 +107,21 @@ class Tiling:
         # Each `wgmma` reads its 64 rows of A and all of B.
         written = iterations * (columns * tile.m + round_up(width, SUBTILE_ROWS))
         read = steps / STEPS * (tile.m // SUBTILE_ROWS) * (columns * SUBTILE_ROWS + width)
-        shared = tile_rows * (written + read) * ROW_BYTES + traffic.shared_bytes
+        shared = tile_rows * ((written + read) * ROW_BYTES + tile.m * traffic.shared_bytes)
         warps, blocks = 8 if tile.is_cooperative else 4, schedule["clusters"] * size
         issued = (warps + 2) * (_TILE + iterations * _ITERATION) + steps * tile.m / 16 * _WGMMA
-        instructions = blocks * _BLOCK + tile_rows * columns * issued + traffic.instructions
+        storing = tile_rows * tile.m * traffic.instructions
+        instructions = blocks * _BLOCK + tile_rows * columns * issued + storing
 
         tiles = schedule["work_tiles"]
         fill = tiles * size / (ceil_div(tiles, schedule["clusters"]) * info.sm_count)
         rate, serial = cost.peak_macs(kernel.dtype, info), 0.0
         if tile.is_cooperative:  # the tensor cores idle during the epilogue
-            idle = traffic.instructions / cost.ISSUES_PER_CLOCK
-            if whole_operands(kernel, task.epilogue):
+            idle = storing / cost.ISSUES_PER_CLOCK
+            if traffic.has_wholes:
                 idle += tiles * size * _RESIDUAL_CLOCKS * max(1, kernel.refills)
             rate = macs / (macs / rate + idle / (info.arch.clock_ghz * 1e9 * info.sm_count))
-        if self.splits_sum and task.kind is Pass.WGRAD:  # each block writes a tile, and reads one
+        if self.splits_sum and kernel.kind is Pass.WGRAD:  # each block writes a tile, and reads one
             moved = tile.m * tile.n * DType.F32.size
             shared += 2 * tiles * size * moved
             serial = 3 * _CLUSTER_BARRIER_CLOCKS + moved / cost.WAVEFRONT_BYTES
@@ -131,7 +131,7 @@ class Tiling:
             shared += 2 * tiles * gathered
             serial = 2 * _CLUSTER_BARRIER_CLOCKS + gathered / cost.SM_BYTES_PER_CLOCK
         return cost.Work(
-            cost.touched_bytes(task),
+            traffic.dram_bytes,
             macs,
             min(1, fill),
             rate,
@@ -141,12 +141,15 @@ class Tiling:
             serial_clocks=serial,
         )
 
+    def rank(self, gemm: Gemm, traffic: Traffic, info: DeviceInfo) -> float:
+        return self.work(gemm, self.schedule(gemm, info), traffic, info).rank(info)
+
     @property
     def tiles_in_cluster(self) -> int:
         return 1 if self.splits_sum else self.cluster_size
 
 
-def epilogue_traffic(kernel: EpilogueSpec, task: Task, rows: int) -> Traffic:
+def epilogue_traffic(kernel: EpilogueSpec, task: Task, rows: int = 1) -> Traffic:
     """That of `PixelEpilogue`, for so many rows of tiles, the idle ones included."""
     output, size = task.output, task.output.dtype.size
     given = zip(operand_views(kernel, task.epilogue), kernel.operands, strict=True)
@@ -164,4 +167,6 @@ def epilogue_traffic(kernel: EpilogueSpec, task: Task, rows: int) -> Traffic:
         cost.planar_bytes(output, WARP) if is_planar else l2_bytes,
         sums * 2 * (len(moved) * size + vectors),
         sums * each / WARP,
+        cost.touched_bytes(task),
+        bool(whole_operands(kernel, task.epilogue)),
     )

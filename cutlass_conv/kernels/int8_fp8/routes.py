@@ -111,7 +111,7 @@ class Int8Fp8Route(Route):
             part = piece.y.restrided((*piece.y.shape[:3], y.shape[3]), y.strides)
             gemm, blocks, work = pixel_launch(draft, kernel, replace(piece, y=part))
             if is_widened(draft.info.arch, kernel.dtype):
-                work = replace(work, macs_per_second=work.macs_per_second / 2)
+                work = work._replace(macs_per_second=work.macs_per_second / 2)
             output = {**dequantized, "adjacent": _adjacent(part, problem.groups)}
             draft.launch(kernel, {"gemm": gemm, "output": output}, blocks, work)
 

@@ -11,7 +11,7 @@ from cutlass_conv.kernels.common.arguments import read_tensor, tensor, three_axe
 from cutlass_conv.kernels.common.functor import epilogue_fields, norm_input, whole_operands
 from cutlass_conv.kernels.common.moments import claim_for_tiles
 from cutlass_conv.kernels.mma.spec import ImplicitGemmSpec, Iterator, alignment
-from cutlass_conv.kernels.mma.work import work_of
+from cutlass_conv.kernels.mma.work import GemmWork
 from cutlass_conv.planning.cost import Work
 from cutlass_conv.planning.plan import Declined, Draft, Fields
 from cutlass_conv.planning.request import Task
@@ -82,7 +82,7 @@ def pixel_launch(draft: Draft, kernel: ImplicitGemmSpec, task: Task) -> Launch:
         draft, task, pixels // problem.n, kernel.tile.m, math.prod(steps), spare
     )
     reread = output.count * output.dtype.size * (1 + bool(norm_input(task)))
-    work = replace(work, l2_bytes=work.l2_bytes + reread)
+    work = work._replace(l2_bytes=work.l2_bytes + reread)
     epilogue = epilogue_fields(kernel, task, claim.fields)
     return {**arguments, "epilogue": epilogue}, blocks, claim.added_to(work)
 
@@ -140,5 +140,5 @@ def _launch(
         "groups": problem.groups,
         "epilogue": epilogue_fields(kernel, task),
     }
-    blocks = tiles * fields["partitions"]
-    return arguments, blocks, work_of(kernel, task, info, extent, blocks, tiles * all_iterations)
+    work = GemmWork(task, info).on(kernel, extent, fields["partitions"], all_iterations)
+    return arguments, tiles * fields["partitions"], work

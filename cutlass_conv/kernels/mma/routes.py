@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from cutlass_conv.devices.base import DeviceInfo
-from cutlass_conv.kernels.common.functor import stage_epilogue
+from cutlass_conv.kernels.common.functor import Functor, functor_for, stage_epilogue, with_functor
 from cutlass_conv.kernels.mma.custom import CustomSpec, custom_specs
 from cutlass_conv.kernels.mma.launches import pixel_launch, wgrad_launch
 from cutlass_conv.kernels.mma.spec import (
@@ -15,10 +17,12 @@ from cutlass_conv.kernels.mma.spec import (
     alignment,
     implicit_gemm_kernels,
 )
+from cutlass_conv.kernels.mma.work import GemmWork
+from cutlass_conv.kernels.movement.launches import filter_sum_rank
 from cutlass_conv.planning import planar, staging
 from cutlass_conv.planning.flattening import flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS, groups_per_tile
-from cutlass_conv.planning.plan import Declined, Draft, Route
+from cutlass_conv.planning.plan import Declined, Draft, Route, last_resort
 from cutlass_conv.planning.request import AnyTask, Task
 from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.problem import DType, Pass, Problem, ceil_div, round_up
@@ -53,11 +57,61 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterable[
         able += [spec] * (is_for_task and spec.runs_on(info.arch) and can_do(spec, problem))
     all_waves = (1, 2, 4) if task.kind is Pass.WGRAD else (1,)
     is_sparse = problem.is_depthwise and problem.k_per_group < _FEWEST_FILTERS
+    estimates = None if stem or problem.groups > 1 else _Estimates(task, info, able)
     return [
-        GemmRoute(kernel, waves, is_automatic=not (is_sparse or isinstance(kernel, CustomSpec)))
+        GemmRoute(
+            kernel,
+            waves,
+            is_automatic=not (is_sparse or isinstance(kernel, CustomSpec)),
+            estimate=estimates and partial(estimates.of, kernel, waves),
+        )
         for kernel in able
         for waves in all_waves
     ] + [GemmRoute(kernel, 1, in_place_of=stem) for kernel in spare if kernel is not stem]
+
+
+class _Estimates:
+    """Of the routes of one dense task, as if it needed no copy and no cut."""
+
+    def __init__(self, task: Task, info: DeviceInfo, able: list[ImplicitGemmSpec]) -> None:
+        self._has_optimized = any(kernel.iterator is Iterator.OPTIMIZED for kernel in able)
+        self._given, self._info = task, info
+
+    @cached_property
+    def _shared(self) -> tuple[Task, Functor | None, GemmWork]:
+        task = staging.as_if_staged(self._given, alignment(self._given.problem.dtype))
+        return task, functor_for(task.epilogue, task.output.dtype), GemmWork(task, self._info)
+
+    def of(self, kernel: ImplicitGemmSpec, waves: int) -> float:
+        if kernel.iterator is Iterator.ANALYTIC and self._has_optimized:
+            return last_resort()
+        (task, functor, work), info, tile = self._shared, self._info, kernel.tile
+        problem, output = task.problem, task.output
+        if task.kind is not Pass.WGRAD:
+            phases = (
+                math.prod([axis.stride for axis in problem.axes]) if task.kind is Pass.DGRAD else 1
+            )
+            extent = ceil_div(output.count // output.shape[-1], phases), output.shape[-1]
+            depth = problem.taps * ceil_div(task.source.shape[-1], tile.k)
+            return work.on(with_functor(kernel, functor), extent, phases, depth).rank(info)
+        extent = task.y.shape[-1], problem.taps * task.x.shape[-1]
+        splits = _splits(kernel, waves, math.prod(map(ceil_div, extent, tile)), problem, info)
+        depth, w = round_up(ceil_div(problem.output_pixels, tile.k), splits), self._given.w
+        own, partials = (
+            work.on(kernel, extent, splits, depth),
+            w.count * splits * w.dtype.accumulator.size,
+        )
+        own = own._replace(bytes=own.bytes + partials, l2_bytes=own.l2_bytes + partials)
+        return own.rank(info) + filter_sum_rank(
+            w.dtype, w.count, splits, w.has_adjacent_channels, info
+        )
+
+
+def _splits(
+    kernel: ImplicitGemmSpec, waves: int, tiles: int, problem: Problem, info: DeviceInfo
+) -> int:
+    longest = problem.output_pixels // (kernel.tile.k * _FEWEST_ITERATIONS)
+    return max(1, min(waves * info.sm_count // tiles, longest))
 
 
 def can_do(kernel: ImplicitGemmSpec, problem: Problem) -> bool:
@@ -154,13 +208,9 @@ class GemmRoute(Route):
 
         width = problem.taps * problem.c_per_group
         tiles = groups * ceil_div(problem.k_per_group, tile.m) * ceil_div(width, tile.n)
-        most = min(
-            self.waves * draft.info.sm_count // tiles,
-            parts[0].problem.output_pixels // (tile.k * _FEWEST_ITERATIONS),
-            # The iterator of dY counts the bits up to its first pixel in 32 bits.
-            2**28 // (tile.k * max(1, y.flat_stride(0, -2) or 1) * y.dtype.size) - 1,
-        )
-        splits = max(1, most)
+        # The iterator of dY counts the bits up to its first pixel in 32 bits.
+        most = max(1, 2**28 // (tile.k * max(1, y.flat_stride(0, -2) or 1) * y.dtype.size) - 1)
+        splits = min(most, _splits(self.kernel, self.waves, tiles, parts[0].problem, draft.info))
         shape = (len(parts) * splits, problem.k, *task.w.shape[1:-1], problem.c_per_group)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
         bias = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from cutlass_conv.generator.arch import Arch
@@ -68,11 +68,11 @@ class ImplicitGemmSpec(EpilogueSpec):
     build_seconds = 10
     build_bytes = 2**30
 
-    @property
+    @cached_property
     def uses_tensor_cores(self) -> bool:
         return self.dtype in _TENSOR_CORE_TYPES
 
-    @property
+    @cached_property
     def may_write_planes(self) -> bool:
         return self.uses_tensor_cores and self.functor is None and not self.strided
 
@@ -94,7 +94,7 @@ class ImplicitGemmSpec(EpilogueSpec):
         is_pipelined_dgrad = self.kind is Pass.DGRAD and self.stages == 2
         return self.rank == 3 and (self.iterator is Iterator.STEM or is_pipelined_dgrad)
 
-    @property
+    @cached_property
     def stages(self) -> int:
         return 2 if self.turing or self.dtype is DType.F64 else 4
 
@@ -110,7 +110,7 @@ class ImplicitGemmSpec(EpilogueSpec):
     def parameters(self) -> tuple[str, str]:
         return "mma/kernel.h", f"GemmArguments<{self.epilogue_struct}>"
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return 32 * self.tile.warps_m * self.tile.warps_n
 
@@ -118,7 +118,7 @@ class ImplicitGemmSpec(EpilogueSpec):
     def min_blocks(self) -> int:
         return self.tile.min_blocks
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         """The mainloop's stages, which the epilogue then reuses."""
         m, n, k = self.tile[:3]

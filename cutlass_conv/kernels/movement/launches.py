@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import WARP
 from cutlass_conv.kernels.movement.spec import CopySpec, ReduceSpec
 from cutlass_conv.planning.cost import SECTOR_BYTES, Work, sm_fill
 from cutlass_conv.planning.plan import Draft, Fields
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import ceil_div
+from cutlass_conv.problem import DType, ceil_div
 
 _SQUARE_TILE = 64
 # Instructions that a thread issues, rounded from the machine code: for an access to global memory,
@@ -26,6 +28,9 @@ class Digit(NamedTuple):
     present: int
     source: int
     target: int
+
+
+_NO_AXIS = Digit(1, 1, 0, 0)
 
 
 def add_copy(draft: Draft, source: View | None, target: View) -> None:
@@ -115,12 +120,11 @@ def add_sum(draft: Draft, source: View, target: View, partitioned: bool = False)
     )
     runs = math.prod(shape) // (source.dtype.vector if is_aligned else 1)
 
-    # Threads share a sum only as far as it takes to give the GPU enough of them.
     kernel = ReduceSpec(source.dtype, target.dtype)
-    wanted = ceil_div(draft.info.sm_count * kernel.threads * kernel.min_blocks, runs * partitions)
-    depth = _power_of_two(min(wanted, ceil_div(math.prod(extents), 4 * partitions), 32))
-    lanes = min(kernel.threads // depth, _power_of_two(runs))
-    tiles = ceil_div(runs, lanes)
+    apart = kept[0].target * target.dtype.size * (source.dtype.vector if is_aligned else 1)
+    stored = target.dtype.size if stores_runs else min(SECTOR_BYTES, apart)
+    counts = math.prod(shape), runs, math.prod(extents), partitions
+    lanes, tiles, work = sum_work(kernel, *counts, stored, draft.info)
     arguments = {
         "from": source.read(),
         "to": target.written(),
@@ -133,20 +137,51 @@ def add_sum(draft: Draft, source: View, target: View, partitioned: bool = False)
         "is_aligned": is_aligned,
         "stores_runs": stores_runs,
     }
-    moved = source.count * source.dtype.size + target.count * target.dtype.size
-    blocks, loads = tiles * partitions, runs * math.prod(extents)
-    apart = kept[0].target * target.dtype.size * (source.dtype.vector if is_aligned else 1)
-    stored = target.dtype.size if stores_runs else min(SECTOR_BYTES, apart)
+    draft.launch(kernel, arguments, tiles * partitions, work)
+
+
+def sum_work(
+    kernel: ReduceSpec,
+    count: int,
+    runs: int,
+    terms: int,
+    partitions: int,
+    stored: int,
+    info: DeviceInfo,
+) -> tuple[int, int, Work]:
+    """A block's lanes, the tiles, and the work, for `count` sums of `terms` that load in `runs`.
+
+    Each result takes `stored` bytes of L2.
+    """
+    # Threads share a sum only as far as it takes to give the GPU enough of them.
+    threads, shared = kernel.threads, kernel.shared_bytes
+    wanted = ceil_div(info.sm_count * threads * kernel.min_blocks, runs * partitions)
+    depth = _power_of_two(min(wanted, ceil_div(terms, 4 * partitions), 32))
+    lanes = min(threads // depth, _power_of_two(runs))
+    tiles = ceil_div(runs, lanes)
+    blocks, read = tiles * partitions, count * terms * kernel.read.size
     work = Work(
-        moved,
-        fill=sm_fill(blocks, draft.info),
-        l2_bytes=moved + target.count * (stored - target.dtype.size),
-        shared_bytes=2
-        * blocks
-        * (kernel.shared_bytes - kernel.shared_bytes * lanes // kernel.threads),
-        instructions=(loads * _ACCESS + blocks * kernel.threads * _SUM) / WARP,
+        read + count * partitions * kernel.written.size,
+        fill=sm_fill(blocks, info),
+        l2_bytes=read + count * partitions * stored,
+        shared_bytes=2 * blocks * (shared - shared * lanes // threads),
+        instructions=(runs * terms * _ACCESS + blocks * threads * _SUM) / WARP,
     )
-    draft.launch(kernel, arguments, blocks, work)
+    return lanes, tiles, work
+
+
+@lru_cache(maxsize=4096)
+def filter_sum_rank(
+    dtype: DType, count: int, terms: int, is_in_order: bool, info: DeviceInfo
+) -> float:
+    """For an estimate: that of adding up wgrad's partial sums, whose order may be the filter's."""
+    kernel, stored = (
+        ReduceSpec(dtype.accumulator, dtype),
+        dtype.size if is_in_order else SECTOR_BYTES,
+    )
+    return sum_work(kernel, count, ceil_div(count, kernel.read.vector), terms, 1, stored, info)[
+        2
+    ].rank(info)
 
 
 def _merged(axes: list[Digit]) -> list[Digit]:
@@ -164,11 +199,11 @@ def _merged(axes: list[Digit]) -> list[Digit]:
             merged[-1] = inner._replace(extent=extent, present=present)
         else:
             merged.append(outer)
-    return merged or [Digit(1, 1, 0, 0)]
+    return merged or [_NO_AXIS]
 
 
 def _walk(axes: Sequence[Digit], max_rank: int) -> Fields:
-    digits = [*axes, *[Digit(1, 1, 0, 0)] * (max_rank - len(axes))]
+    digits = [*axes, *[_NO_AXIS] * (max_rank - len(axes))]
     return {"count": math.prod(axis.extent for axis in axes), "rank": len(axes), "digits": digits}
 
 

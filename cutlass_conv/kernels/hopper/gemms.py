@@ -1,0 +1,107 @@
+"""A task as the GEMM of a Hopper kernel, and the bytes that this moves. Launches and estimates
+share it."""
+
+from __future__ import annotations
+
+import math
+
+from cutlass_conv.generator.arch import WARP
+from cutlass_conv.kernels.hopper.spec import ROW_BYTES, SUBTILE_ROWS, HopperSpec
+from cutlass_conv.kernels.hopper.tensor_maps import Window
+from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic, epilogue_traffic
+from cutlass_conv.planning.cost import (
+    SECTOR_BYTES,
+    pixel_bytes,
+    planar_bytes,
+    touched_bytes,
+    unpadded_share,
+)
+from cutlass_conv.planning.request import Task
+from cutlass_conv.planning.views import View
+from cutlass_conv.problem import DType, Pass, ceil_div, round_up
+
+# Instructions for each sum of wgrad, rounded from the machine code: to partial sums, and the filter.
+_WGRAD_STORE, _FILTER_STORE = 2, 5
+
+
+def pixel_subtiles(view: View) -> int:
+    """How many subtiles cover a view's pixels. No subtile of a planar one spans two images."""
+    images = 1 if view.has_adjacent_channels else view.shape[0]
+    return images * ceil_div(view.count // view.shape[-1] // images, SUBTILE_ROWS)
+
+
+def window_of(task: Task) -> Window:
+    """Of fprop, or of a unit-stride dgrad."""
+    axes = task.problem.axes
+    return Window(axes if task.kind is Pass.FPROP else tuple(axis.reversed() for axis in axes))
+
+
+def shortcut_filter(kernel: HopperSpec, w: View) -> View:
+    w = w.split(-1, 1).split(-1, 1)
+    return w.split(-1, 1) if kernel.rank == 3 else w
+
+
+def pixel_gemm(kernel: HopperSpec, task: Task) -> tuple[Gemm, Traffic]:
+    problem, output, source, w = task.problem, task.output, task.source, task.w
+    gemm = Gemm(output.count // output.shape[-1], output.shape[-1], problem.taps, source.shape[-1])
+    if not source.has_adjacent_channels:
+        each = pixel_subtiles(source) // problem.n
+        gemm = gemm._replace(
+            m=problem.n * each * SUBTILE_ROWS, is_planar=True, subtiles_per_image=each
+        )
+    a, b = (
+        _source_bytes(source, window_of(task)),
+        w.count // w.shape[-1] * pixel_bytes(w, ROW_BYTES),
+    )
+    if task.shortcut:
+        x, (k, c) = task.shortcut.x, task.shortcut.w.shape
+        gemm = gemm._replace(shortcut_chunks=ceil_div(c, kernel.depth))
+        a += _source_bytes(x, Window.pointwise(x))
+        b += k * pixel_bytes(task.shortcut.w, ROW_BYTES)
+    return gemm, Traffic(a, b, *epilogue_traffic(kernel, task)[2:])
+
+
+def wgrad_extent(task: Task, is_transposed: bool) -> tuple[int, int]:
+    """M and N of wgrad's GEMM: K by taps x C, or the reverse. Each tap takes whole subtiles."""
+    k, c = round_up(task.y.shape[-1], SUBTILE_ROWS), round_up(task.x.shape[-1], SUBTILE_ROWS)
+    return (task.problem.taps * c, k) if is_transposed else (k, task.problem.taps * c)
+
+
+class WgradGemms:
+    """Those of one task, whose `w` is the filter or else its partial sums."""
+
+    def __init__(self, task: Task) -> None:
+        w, y = task.w, task.y
+        self._extents = wgrad_extent(task, False), wgrad_extent(task, True)
+        self.subtiles, is_planar = pixel_subtiles(y), not y.has_adjacent_channels
+        self._planes = is_planar, self.subtiles // task.problem.n if is_planar else 1
+        self._sources = (
+            _source_bytes(y, Window.pointwise(y)),
+            _source_bytes(task.x, Window(task.problem.axes)),
+        )
+        self._read = touched_bytes(task) - w.count * w.dtype.size
+        self._filter = y.shape[-1] * task.problem.taps * task.x.shape[-1]
+        # Four lanes store 8 adjacent channels.
+        self._stored = self._filter * SECTOR_BYTES // (8 if w.is_aligned(2) else 1)
+        self._summed = y.count * y.dtype.size * bool(task.bias_gradient)
+
+    def of(self, tiling: Tiling, partials: int, is_transposed: bool) -> tuple[Gemm, Traffic]:
+        """With so many matrices of partial sums, or with none if the kernel stores the filter."""
+        (m, n), partitions = self._extents[is_transposed], partials or 1
+        splits = tiling.cluster_size if tiling.splits_sum else 1
+        depth = round_up(ceil_div(self.subtiles, partitions), splits)
+        written = self._filter * (partials * DType.F32.size or tiling.kernel.dtype.size)
+        a, b = self._sources[::-1] if is_transposed else self._sources
+        stored, each = (written, _WGRAD_STORE) if partials else (self._stored, _FILTER_STORE)
+        traffic = Traffic(
+            a, b, stored, self._summed / (m * partitions), n * each / WARP, self._read + written
+        )
+        return Gemm(m, n, depth, SUBTILE_ROWS, partitions, *self._planes), traffic
+
+
+def _source_bytes(view: View, window: Window) -> float:
+    """What L2 gives for all the taps of a window."""
+    if not view.has_adjacent_channels:
+        return planar_bytes(view, SUBTILE_ROWS)
+    reads = view.shape[0] * math.prod([axis.out * axis.taps for axis in window.axes])
+    return reads * unpadded_share(window.axes) * pixel_bytes(view, ROW_BYTES)
