@@ -7,11 +7,11 @@ Run it from the checkout: python -m benchmarks.new_sizes
 import itertools
 import platform
 import random
+import resource
 import statistics
 import time
+from pathlib import Path
 from typing import Any
-
-import psutil
 
 from tests.standin.driver import Driver
 
@@ -40,6 +40,10 @@ def calls_of(model: Any, height: int, width: int) -> list[tuple[Any, Any]]:
     return list(found.values())
 
 
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 def main() -> None:
     driver = Driver(record=False)  # before torch, which must not find a real driver first
     import cutlass_conv as cc
@@ -66,9 +70,9 @@ def main() -> None:
         binding = Binding(CudaDevice(index), int)
         with driver.use(index):
             times = [meet_a_size(model, binding) for _ in range(SIZES)]
-            before = psutil.Process().memory_info().rss
+            before = _resident_bytes()
             times += [meet_a_size(model, binding) for _ in range(SIZES)]
-            kept = (psutil.Process().memory_info().rss - before) / SIZES / 1e3
+            kept = (_resident_bytes() - before) / SIZES / 1e3
         arch = binding.device.info.arch.name
         print(f"| {name} | {arch} | {statistics.median(times):.0f} | {kept:.0f} |")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import cutlass_conv as cc
-from benchmarks import epilogue_instructions, whole_models
+from benchmarks import epilogue_instructions, training_step, whole_models
 from benchmarks.stock import baseline
 from cutlass_conv.nn.fusion import audit
 from cutlass_conv.problem import Pass
@@ -34,6 +34,15 @@ def row(*cells: object) -> str:
 
 def heading(*names: str) -> str:
     return row(*names) + "\n" + "|---" * len(names) + "|"
+
+
+def training() -> Iterator[str]:
+    yield "## A training step\n"
+    yield "ResNet-50 at batch 128 in fp16 and channels-last, forward and backward, counted by"
+    yield "`explain` for an H100. A pass reads or writes the output of every convolution once."
+    yield "Residual adds are left out of the passes, and the goal for those is 6.\n"
+    yield heading("Step", "GB", "GB outside convolutions", "Passes outside convolutions")
+    yield from (row(*cells) for cells in training_step.rows())
 
 
 def fused_models() -> Iterator[str]:
@@ -171,10 +180,20 @@ def epilogues() -> Iterator[str]:
     yield from epilogue_instructions.table()
 
 
+def output_of(module: str) -> str:
+    command = [sys.executable, "-m", module]  # the stand-in driver needs its own process
+    return subprocess.run(command, cwd=CHECKOUT, check=True, capture_output=True, text=True).stdout
+
+
+def new_sizes() -> Iterator[str]:
+    yield "## Host time of a new image size\n"
+    yield output_of("benchmarks.new_sizes")
+    yield "That is planning and binding a whole training step. The goal is 40 ms."
+
+
 def host_time() -> Iterator[str]:
     yield "## Host time of a warm call\n"
-    command = [sys.executable, "-m", "benchmarks.host_time"]  # the stand-in needs its own process
-    yield subprocess.run(command, cwd=CHECKOUT, check=True, capture_output=True, text=True).stdout
+    yield output_of("benchmarks.host_time")
     yield "The goal for `conv2d` is 2.5 times the first row or less."
 
 
@@ -182,6 +201,7 @@ def main() -> None:
     lines = ["# Figures\n", "`make report` writes this page. Nothing on it was measured on a GPU."]
     for section in (
         bytes_of_whole_models,
+        training,
         fused_models,
         profiles,
         single_layers,
@@ -189,6 +209,7 @@ def main() -> None:
         stock,
         epilogues,
         host_time,
+        new_sizes,
     ):
         lines += ["", *section()]
     (CHECKOUT / "docs" / "figures.md").write_text(text := "\n".join(lines) + "\n")

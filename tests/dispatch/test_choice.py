@@ -59,7 +59,7 @@ def test_the_first_write_to_each_tensor_poisons_all_of_it():
 def test_the_models_macs_are_the_simulators(case):
     with cc.simulate("sm_80") as simulator:
         before = simulator.counters
-        run_case(case, "cpu")
+        run_case(case, "cpu", ["output", "grad_input", "grad_weight"])
     modelled = sum(step.work.macs for plan in plans(case) for step in plan.steps)
     assert (simulator.counters - before).tensor_macs == modelled
 

@@ -109,11 +109,11 @@ def test_a_divisor_is_exact_and_its_multiplier_fits_32_bits(value, n):
 INTERFACES = {
     ("depthwise/sliding.h", 3): "3031ba3d2010",
     ("depthwise/stencil.h", 3): "b5c916a4cd2f",
-    ("depthwise/wgrad.h", 3): "c0174a8fd54d",
-    ("hopper/kernel.h", 4): "f0299c58fa32",
-    ("int8_fp8/kernel.h", 4): "42080c99a069",
+    ("depthwise/wgrad.h", 3): "9db42b1ee343",
+    ("hopper/kernel.h", 4): "19293b1007ae",
+    ("int8_fp8/kernel.h", 4): "dd58e41e8f5a",
     ("int8_fp8/quantize.h", 4): "a7438292a9eb",
-    ("mma/kernel.h", 4): "1eae69f4fb3d",
+    ("mma/kernel.h", 4): "17575e04b6e8",
     ("movement/copy.h", 2): "7e934e2276de",
     ("movement/reduce.h", 3): "615f9f5fb3ed",
     ("rounding/direct.h", 1): "e3010fdaa621",
@@ -124,8 +124,8 @@ INTERFACES = {
     ("rounding/pass.h", 2): "3abc815bd2b3",
     ("rounding/simt.h", 1): "e3010fdaa621",
     ("rounding/simt.h", 2): "dfb8e1f9aec9",
-    ("stem/mma_sync.h", 3): "b2395f573986",
-    ("stem/wgmma.h", 3): "a2968740ca64",
+    ("stem/mma_sync.h", 3): "2d489b0528c1",
+    ("stem/wgmma.h", 3): "2f98470d6f98",
 }
 
 

@@ -18,7 +18,8 @@ from tests.tools.models import cnn, unchanged
 
 def unfolded(x, w, b, stride, padding, dilation, groups):
     size = cc.output_size(x.shape, w.shape, stride, padding, dilation)
-    y = w.flatten(1) @ F.unfold(x, w.shape[2:], dilation, padding, stride)
+    # In 16 bits, the gradient of `unfold` would round after each tap.
+    y = w.flatten(1) @ F.unfold(x.double(), w.shape[2:], dilation, padding, stride).to(x.dtype)
     return (y if b is None else y + b[:, None]).reshape(size)
 
 

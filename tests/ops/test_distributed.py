@@ -6,9 +6,13 @@ from datetime import timedelta
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
 
 import cutlass_conv as cc
+from cutlass_conv.nn.fusion import backend, backend_report
+from cutlass_conv.nn.fusion.report import Obstacle
+from tests.nn.fusion.trainees import residual_network
 from tests.support import integers, kernels
 
 
@@ -20,6 +24,36 @@ def model_and_batch():
         parameter.data.copy_(torch.randint(-1, 2, parameter.shape))
     x = integers(4, 4, 16, 16, dtype=torch.float32)
     return model, x.contiguous(memory_format=torch.channels_last)
+
+
+class SharedBatchNorm(nn.SyncBatchNorm):
+    """PyTorch's own shares statistics on GPUs only. Like it, this breaks Dynamo's graph."""
+
+    @torch.compiler.disable
+    def forward(self, x):
+        whole = torch.cat(all_gather(x.contiguous()))
+        weights = self.running_mean, self.running_var, self.weight, self.bias
+        return nn.functional.batch_norm(whole, *weights, True).chunk(2)[distributed.get_rank()]
+
+
+NORMS = {"batch": nn.BatchNorm2d, "shared": SharedBatchNorm}
+
+
+def network_and_batch(norm):
+    torch.manual_seed(0)
+    return residual_network(norm).double(), torch.randn(8, 8, 14, 12).double()
+
+
+def fused_step(name, rank):
+    """Small buckets, so that Dynamo cuts the graph for each."""
+    model, x = network_and_batch(NORMS[name])
+    x = x.chunk(2)[rank]
+    reasons = {one.why for one in backend_report(model, x).unfused}
+    torch.compiler.reset()
+    wrapped = DistributedDataParallel(cc.convert(model), bucket_cap_mb=0.03)
+    with cc.simulate(), cc.strict(), cc.trace() as ran:
+        torch.compile(wrapped, backend=backend)(x).sin().sum().backward()
+    return [p.grad for p in model.parameters()], list(model.buffers()), kernels(ran), reasons
 
 
 def worker(rank, folder):
@@ -47,6 +81,7 @@ def worker(rank, folder):
             (2 * wrapped(x.chunk(2)[rank]).sum()).backward()
         grads = [p.grad if name == "ddp" else p.grad.full_tensor() for p in model.parameters()]
         results[name] = grads, kernels(ran), [str(warning.message) for warning in w]
+    results["fused"] = {name: fused_step(name, rank) for name in NORMS}
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
@@ -70,6 +105,32 @@ def test_gradients_equal_one_processs(ranks, name):
         assert sum("wgrad" in kernel for kernel in names) == 3
         assert all(map(torch.equal, grads, expected))
         assert not [message for message in warned if "strides" in message]
+
+
+@pytest.mark.slow
+def test_a_fused_step_matches_float64(ranks):
+    halves = []
+    for rank in range(2):
+        model, x = network_and_batch(nn.BatchNorm2d)
+        halves.append(torch.autograd.grad(model(x.chunk(2)[rank]).sin().sum(), model.parameters()))
+        _, buffers, names, reasons = ranks[rank]["fused"]["batch"]
+        torch.testing.assert_close(buffers, list(model.buffers()))
+        assert names.count("merge_moments_f64") >= 8
+        assert Obstacle.SYNCHRONIZED not in reasons
+    for results in ranks:
+        torch.testing.assert_close(
+            results["fused"]["batch"][0], [(a + b) / 2 for a, b in zip(*halves, strict=True)]
+        )
+
+
+@pytest.mark.slow
+def test_a_norm_that_shares_its_statistics_stays_right_and_is_reported(ranks):
+    model, x = network_and_batch(nn.BatchNorm2d)
+    expected = torch.autograd.grad(model(x).sin().sum() / 2, model.parameters())
+    for results in ranks:
+        grads, *_, reasons = results["fused"]["shared"]
+        torch.testing.assert_close(grads, expected)
+        assert Obstacle.SYNCHRONIZED in reasons
 
 
 def test_a_1x1_weight_gradient_has_the_parameters_strides(device):

@@ -10,6 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import cutlass_conv as cc
+from cutlass_conv.dispatch import choice
+from cutlass_conv.kernels.pointwise import moments
+from cutlass_conv.nn.fusion import backend
 from cutlass_conv.ops.convolution import Backward
 from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.problem import DType, Pass
@@ -62,15 +65,22 @@ def train(model, digits, steps):
     ]
 
 
-def assert_tracks_pytorch(device, digits, steps):
+def assert_tracks_pytorch(device, digits, steps, is_fused=False):
     reference = network()
     model = cc.convert(copy.deepcopy(reference)).to(device)
+    if is_fused:
+        torch.compiler.reset()
+        model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
     with fp32_as(DType.TF32), cc.trace() as ran:
         losses, changes = train(model, digits, steps)
     expected_losses, expected_changes = train(reference, digits, steps)
     for change, expected in zip(changes, expected_changes, strict=True):
         assert (change - expected).norm() < 0.01 * expected.norm(), "weight changes differ"
     torch.testing.assert_close(losses, expected_losses, rtol=0.01, atol=0.002)
+    for found, expected in zip(model.buffers(), reference.buffers(), strict=True):
+        assert (found.cpu() - expected).float().norm() < 0.005 * expected.float().norm(), (
+            "statistics differ"
+        )
     return model, ran
 
 
@@ -102,3 +112,22 @@ def test_a_wgrad_that_drops_one_image_fails(device, digits, monkeypatch, groups)
     )
     with pytest.raises(AssertionError, match="weight changes differ"):
         assert_tracks_pytorch(device, digits, steps=5)
+
+
+@pytest.mark.slow
+def test_so_does_the_fused_network(device, digits):
+    _, ran = assert_tracks_pytorch(device, digits, steps=45, is_fused=True)
+    assert {"merge_moments_f32", "merge_gradients_f32"} <= set(kernels(ran))
+
+
+@pytest.mark.slow
+def test_statistics_that_miss_one_tile_fail(device, digits, monkeypatch):
+    def shortened(draft, slots, *rest, right=moments.add_merge):
+        right(draft, slots.narrow(1, 0, slots.shape[1] - 1), *rest)
+
+    monkeypatch.setattr(moments, "add_merge", shortened)
+    monkeypatch.setattr(choice, "_choose", choice._choose.__wrapped__)
+    for operator in OPERATORS.values():
+        monkeypatch.setattr(operator, "_plans", {})
+    with pytest.raises(AssertionError, match="differ"):
+        assert_tracks_pytorch(device, digits, steps=5, is_fused=True)

@@ -15,10 +15,12 @@ from cutlass_conv.tools.bench.contest import Case
 
 
 def kernels_for(cases: Iterable[Case], info: DeviceInfo) -> list[KernelSpec]:
-    with _Planner(info) as planner:
-        for case in cases:
-            with suppress(Exception):  # it happens again when the case runs, and gets its row
+    planner = _Planner(info)
+    for case in cases:
+        with suppress(Exception):  # it happens again when the case runs, and gets its row
+            with planner:
                 case.fake_run()
+            planner.kernels += case.other_kernels()
     return list(dict.fromkeys(planner.kernels))
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from cutlass_conv.generator.spec import KernelSpec
 from cutlass_conv.problem import DType
 from cutlass_conv.tools.bench.results import Label
 from cutlass_conv.tools.bench.timing import Call, Operands
@@ -63,6 +64,10 @@ class Case(ABC):
     @abstractmethod
     def fake_run(self) -> None:
         """Call our operators on meta tensors, so that their kernels can be built up front."""
+
+    def other_kernels(self) -> Iterable[KernelSpec]:
+        """Those that meta tensors cannot show, such as what depends on autocast."""
+        return ()
 
     def obstacle(self) -> str | None:
         """Why the case cannot run on this machine, or None."""

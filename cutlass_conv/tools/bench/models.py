@@ -74,6 +74,8 @@ class ModelContest(Contest):
 
     def __init__(self, label: Label, network: Network, device: torch.device) -> None:
         self.label, self.dtype = label, DTYPES[label.dtype]
+        # Dynamo stops compiling a class of model after a few shapes, unless it is reset.
+        torch.compiler.reset()
         self.model = sound_model(network, device).to(memory_format=FORMATS[label.layout])
         self.images = images(network, label.batch, device, seed=1).contiguous(
             memory_format=FORMATS[label.layout]
@@ -85,8 +87,6 @@ class ModelContest(Contest):
         if contestant == OURS:
             return convert(model, channels_last=self.label.layout == "nhwc")
         if contestant == COMPILE:
-            # Dynamo stops compiling a class of model after a few shapes, unless it is reset.
-            torch.compiler.reset()
             return cast(nn.Module, torch.compile(model, fullgraph=True, dynamic=False))
         return model
 

@@ -20,6 +20,7 @@ TARGETS = {
     ("inference", "resnet50", "cutlass_fused", "compile"): 1.3,
     ("decoders", "image_decoder", "cutlass_fused", "compile"): 1.5,
     ("decoders", "wan_decoder", "cutlass_fused", "compile"): 1.5,
+    ("training", "resnet50", "cutlass_fused", "compile"): 1.2,
     ("precision", "level 2", "cutlass", "unfold"): 50.0,
     ("precision", "level 3", "cutlass", "unfold"): 10.0,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
@@ -190,8 +190,7 @@ def profile_of(explanation: Explanation) -> Profile:
 
 def limits(counts: Counts, step: Step, info: DeviceInfo) -> dict[str, float]:
     """The cost model's, with what was counted in place of what the plan expects."""
-    work = replace(
-        step.work,
+    work = step.work._replace(
         fill=1 / (counts.busiest_share * info.sm_count),
         l2_bytes=counts.l2_bytes,
         shared_bytes=counts.wavefronts * cost.WAVEFRONT_BYTES,

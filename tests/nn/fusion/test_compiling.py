@@ -60,27 +60,6 @@ def test_inductor_takes_what_is_left(device):
     assert any(launch.kernel.startswith("merge_moments") for launch in ran.launches)
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
-def test_training_steps_match(training, activation, device):
-    def wiring(m, x):
-        y = m.act(m.bn(m.a(x)) + x)
-        return m.other_bn(m.b(y))
-
-    reference = Net(wiring, act=activation()).to(device, torch.float64).train(training)
-    model = copy.deepcopy(reference)
-    compiled, x = torch.compile(model, backend="cutlass_conv"), images().to(device, torch.float64)
-    with cc.trace() as ran:
-        for each in (compiled, reference):
-            optimizer = torch.optim.SGD(each.parameters(), 0.1)
-            for _ in range(2):
-                optimizer.zero_grad()
-                each(x).sin().mean().backward()
-                optimizer.step()
-    assert any("wgrad" in launch.kernel for launch in ran.launches)
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-9, atol=1e-9)
-
-
 def test_autocast():
     model = block()
     with torch.autocast("cpu"):

@@ -111,7 +111,7 @@ def dropout_in_eval(m, x):
     return (F.dropout(m.bn(m.a(x)), 0.5, m.training) + x).relu()
 
 
-@case("")
+@case("moments")
 def batch_statistics(m, x):
     return F.batch_norm(m.a(x), None, None, training=True)
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutlass_conv as cc
 from cutlass_conv.ops import functional
+from cutlass_conv.ops.channels_last import BACKWARD_CHANNELS_LAST
 from cutlass_conv.ops.convolution import BACKWARD, FORWARD
 from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.tools.bench import harness, layers
@@ -88,11 +89,10 @@ def test_a_failing_baseline_is_a_row(host_clock):
 
 
 @pytest.mark.usefixtures("quick_compile")
-@pytest.mark.parametrize("suite", ["inference", "training"])
+@pytest.mark.parametrize("suite", ["inference", pytest.param("training", marks=pytest.mark.slow)])
 def test_whole_models(clock, suite):
     rows = rows_of(tiny(suites=(suite,), compiled=SUITES, layouts=("nhwc", "nchw")), clock)
-    fused = {"cutlass_fused": OK} if suite == "inference" else {}
-    assert statuses(rows) == {"cutlass": OK, "cudnn": OK, "compile": OK} | fused, rows
+    assert statuses(rows) == dict.fromkeys(("cutlass_fused", "cutlass", "cudnn", "compile"), OK)
     assert all(0 < row.error < 5e-3 for row in rows)
     ours = [row.detail for row in rows if row.is_ours]
     assert all(("wgrad" in kernels) == (suite == "training") for kernels in ours)
@@ -106,6 +106,23 @@ def test_training_steps_update_with_gradients_but_leave_the_weights(device):
         first = step(*contest.operands)
     assert any("SGD.step" in event.name for event in profile.function_events)
     assert torch.equal(step(*contest.operands), first)
+
+
+@pytest.mark.slow
+def test_a_fused_training_step_is_built_ahead_and_its_gradients_are_judged(device, monkeypatch):
+    (case,) = harness.cases_of(tiny(suites=("training",), compiled=SUITES))
+    contest, info = case.stage(device), device_of(torch.empty(0, device=device)).info
+    with cc.trace() as ran:
+        contest.call("cutlass_fused")(*contest.operands)
+    assert {one.kernel for one in ran.launches} <= {one.name for one in kernels_for([case], info)}
+    assert contest.objection("cutlass_fused") is None
+
+    def skewed(*args, real=BACKWARD_CHANNELS_LAST.below_autograd):
+        dx, dw, db = real(*args)
+        return dx, dw * 1.2, db
+
+    monkeypatch.setattr(BACKWARD_CHANNELS_LAST, "below_autograd", skewed)
+    assert "weight is off by" in contest.objection("cutlass_fused")
 
 
 @pytest.mark.slow
@@ -228,7 +245,8 @@ def test_a_compile_that_would_overrun_the_budget_is_not_started(host_clock, monk
     monkeypatch.setattr(torch, "compile", None)
     selection = tiny(suites=("training",), compiled=SUITES, seconds=30)
     rows = rows_of(selection, host_clock, now=lambda: 0)
-    assert statuses(rows) == {"cutlass": OK, "cudnn": OK, "compile": {Status.SKIPPED}}
+    skipped = {name: {Status.SKIPPED} for name in ("compile", "cutlass_fused")}
+    assert statuses(rows) == {"cutlass": OK, "cudnn": OK} | skipped
 
 
 def test_without_its_package_a_network_still_has_its_layers_timed(host_clock):

@@ -23,6 +23,7 @@ from cutlass_conv.nn.fusion.engine.graph import (
     is_view,
     name_of,
     same,
+    set_origin,
     spec,
 )
 from cutlass_conv.ops.channels_last import axis_order, channels_last_order
@@ -75,6 +76,7 @@ def protect(graph: Graph) -> None:
                     exact[node] = graph.fx.node_copy(node)
                 exact[node].update_arg(0, base)
                 exact[node].meta["is_exact"] = True
+                set_origin(exact[node], user)
             elif takes_any_strides(node) and spec(node):
                 given = node, axis_order(node.meta["val"]), False
                 exact[node] = graph.add(user, steps.restride, *given, gives=spec(node))

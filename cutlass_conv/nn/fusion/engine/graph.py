@@ -23,7 +23,6 @@ from cutlass_conv.ops.operator import DTYPES
 aten = torch.ops.aten
 _UNPREDICTABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
 
-# What says where a node comes from: its layer, its direction, and whether it is checkpointed.
 _ORIGIN = "nn_module_stack", "partitioner_tag", "recompute", "ac_graph_id"
 
 
@@ -120,6 +119,12 @@ def is_backward(node: fx.Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
+def set_origin(node: fx.Node, beside: fx.Node) -> None:
+    """Give a node the layer and the pass of another, and checkpoint it if that one is."""
+    own = {key: value for key, value in node.meta.items() if key not in _ORIGIN}
+    node.meta = own | {key: beside.meta[key] for key in _ORIGIN if key in beside.meta}
+
+
 def results_of(node: Any) -> dict[int, Any]:
     """By index, those of a call with several results that are used."""
     return {user.args[1]: user for user in node.users if user.users}
@@ -173,7 +178,8 @@ class Graph:
         """A new call before `at`, from the same layer, whose result has the `Spec` `gives`."""
         with self.fx.inserting_before(at):
             node = self.fx.call_function(target, args)
-        node.meta = {"spec": gives} | {key: at.meta[key] for key in _ORIGIN if key in at.meta}
+        node.meta = {"spec": gives}
+        set_origin(node, at)
         return node
 
     def replace(self, old: fx.Node, target: Callable[..., Any], *args: Any) -> Any:
