@@ -73,15 +73,15 @@ class ChannelsLast:
 
     def _convolve(self, node: Any) -> None:
         node.target, count = _OURS[node.target]
-        node.meta.pop("eager_input_vals", None)  # whose strides Inductor would insist on
         for i, operand in enumerate(node.args[:count]):
             # An input is left to our kernels, which can often read it as it is.
             if operand.op == "call_function" and not _is_channels_last(operand.meta["val"]):
                 node.update_arg(i, self._as_channels_last(operand))
+        node.meta["eager_input_vals"] = _values_for(node)  # Inductor gives it exactly these strides
         self._evaluate(node)
 
     def _evaluate(self, node: Any) -> None:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda one: one.meta["val"])
+        args, kwargs = _values_for(node)
         old, node.meta["val"] = node.meta.get("val"), node.target(*args, **kwargs)
         if old is not None and not all(
             map(_has_strides_of, *map(tree_leaves, (node.meta["val"], old)))
@@ -143,6 +143,10 @@ class ChannelsLast:
         node.meta |= {key: after.meta[key] for key in _ORIGIN if key in after.meta}
         self._evaluate(node)
         return node
+
+
+def _values_for(node: fx.Node) -> Any:
+    return fx.node.map_arg((node.args, dict(node.kwargs)), lambda one: one.meta["val"])
 
 
 def _takes_any_strides(node: fx.Node) -> bool:

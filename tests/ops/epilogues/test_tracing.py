@@ -40,7 +40,7 @@ def test_values_and_gradients_are_those_of_the_function_itself(name):
 def test_those_functions_reach_every_operation():
     texts = (trace(one, [torch.ones(1)], torch.float64).expression for one in FUNCTIONS.values())
     used = {name for text in texts for name, *_ in parse(text).statements}
-    assert set(ARITY) - used == {"fma"}  # which only the scale and bias use
+    assert set(ARITY) - used == {"fma", "channel_sum"}  # which only our own steps use
 
 
 def test_in_place_steps_change_every_name_for_the_value():
