@@ -61,8 +61,8 @@ def main() -> None:
         return (time.thread_time() - start) * 1e3
 
     print(
-        f"Measured on the host ({platform.machine()}): CPU time for each of {2 * SIZES} random sizes of "
-        f"200 to 1,000 a side,\nin fp16, channels-last, at batch {BATCH}.\n"
+        f"Measured on the host ({platform.machine()}): CPU time for each of {2 * SIZES} random "
+        f"sizes of 200 to 1,000 a side,\nin fp16, channels-last, at batch {BATCH}.\n"
     )
     print("| model | GPU | median ms | kB that are kept |\n|---|---|---:|---:|")
     for name, index in itertools.product(MODELS, (1, 0)):

@@ -31,6 +31,7 @@ from cutlass_conv.problem import Pass, Problem, ceil_div, round_up
 _MOST_TRAFFIC, _COMMON_TAPS = (1.8, 1.95, 3), 49
 _FEW_TAPS = 3  # along each side
 _MOST_STRIPS = 64  # in a tile
+# Among the sides that `_sides` lists: where a search starts, and its steps.
 _START, _STEPS = (5, 1), [step for step in product((-1, 0, 1), repeat=2) if any(step)]
 _WAIT = 2  # assumed: the time that a lone block stalls, for each unit that it issues
 
@@ -122,17 +123,20 @@ def _descend(
     tiling_of: Callable[..., Tiling],
     best_of: Callable[..., Any],
 ) -> list[Any]:
-    """The tilings met on a walk to ever better neighbours, from the largest that fits of a middling
-    shape. Trying all would take most of the time that a new image size costs."""
+    """The end of a walk to ever better neighbours, or nothing if no tiling fits.
+
+    Trying them all would take most of the time that a new image size costs.
+    """
     seen: dict[tuple[int, int], Any] = {}
 
-    def visit(i: int, j: int) -> None:
+    def visit(i: int, j: int) -> Any:
         if (i, j) not in seen and 0 <= i < len(rows) and 0 <= j < len(columns):
             tiling = tiling_of(rows[i], columns[j])
             seen[i, j] = best_of(tiling) if _fits(tiling) else None
+        return seen.get((i, j))
 
     i, j = min(len(rows) - 1, _START[0]), min(len(columns) - 1, _START[1])
-    while visit(i, j) or seen[i, j] is None:
+    while visit(i, j) is None:
         if i == j == 0:
             return []
         i, j = (i - 1, j) if i > j else (i, j - 1)

@@ -20,7 +20,7 @@ from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.views import View
 from cutlass_conv.problem import DType, Pass, ceil_div, round_up
 
-# Instructions for each sum of wgrad, rounded from the machine code: to partial sums, and the filter.
+# Instructions to store a sum of wgrad, rounded from the machine code: in fp32, and in the filter.
 _WGRAD_STORE, _FILTER_STORE = 2, 5
 
 

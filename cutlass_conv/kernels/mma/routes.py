@@ -63,7 +63,7 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterable[
             kernel,
             waves,
             is_automatic=not (is_sparse or isinstance(kernel, CustomSpec)),
-            estimate=estimates and partial(estimates.of, kernel, waves),
+            estimate=partial(estimates.of, kernel, waves) if estimates else None,
         )
         for kernel in able
         for waves in all_waves

@@ -36,7 +36,7 @@ class GemmWork:
     def on(
         self, kernel: ImplicitGemmSpec, extent: tuple[int, int], partitions: int, depth: int
     ) -> cost.Work:
-        """`extent` is the GEMM's M and N, and `depth` a tile's iterations over all its partitions."""
+        """`extent` is the GEMM's M and N, and `depth` a tile's iterations in all partitions."""
         task, info, (m, n) = self._task, self._info, extent
         tiles = ceil_div(m, kernel.tile.m) * ceil_div(n, kernel.tile.n) * task.problem.groups
         blocks, iterations = tiles * partitions, tiles * depth

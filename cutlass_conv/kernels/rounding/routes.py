@@ -50,7 +50,10 @@ def routes(
     if not (isinstance(task, Task) and task.kind is Pass.FPROP) or _suits_level_1(task, rules):
         inner = _ordinary_task(Draft(Request((), 0), info, movement_launches), task)
         offered = ordinary(inner, info, names)
-        found += [OrdinaryRoute(one.kernel, one, is_automatic=one.is_automatic) for one in offered]
+        found += [
+            OrdinaryRoute(one.kernel, one, is_automatic=one.is_automatic, estimate=one.estimate)
+            for one in offered
+        ]
     if isinstance(task, Task) and task.kind is Pass.FPROP:
         real, k = rules.real(Stage.ACCUMULATOR), task.problem.k_per_group
         simt, direct = SimtSpec(real), DirectSpec(real)

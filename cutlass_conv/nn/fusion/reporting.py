@@ -89,9 +89,9 @@ class Reporter(TorchDispatchMode):
         self._bytes = None
         return result
 
-    def _note_convolutions(self, node: fx.Node) -> None:
+    def _note_convolutions(self, node: Any) -> None:
         if is_call(node, markers.convolution_backward):
-            has_bias = node.args[9][2]  # type: ignore[index]
+            has_bias = node.args[9][2]
             self._fused.append(Fusion(self._layer, ("bias gradient",) * has_bias))
         for part in reversed(node.meta.get("parts", ())):
             layer = ".".join(filter(None, (self._root, layer_of(part["stack"], running_code()))))
@@ -100,7 +100,7 @@ class Reporter(TorchDispatchMode):
                 None, [fold_of(layer, part["call"], part["affine"], self._sources)]
             )
         if is_call(node, steps.convolve) and (why := node.meta["why"]):
-            self._left.append(Leftover(self._layer, "weight", why, 2 * size_in_bytes(node.args[1])))  # type: ignore[arg-type]
+            self._left.append(Leftover(self._layer, "weight", why, 2 * size_in_bytes(node.args[1])))
 
     def __torch_dispatch__(self, func: Any, _: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -191,8 +191,8 @@ def _run(graph: CapturedGraph, *inputs: Any) -> Any:
     if not torch._C._len_torch_dispatch_stack():
         return bound.program.run(*inputs, *bound.constants)
     naming = NamingLayers(bound.program.module, running_module(call.module), call.observer)
-    run, graph = partial(naming.run, *inputs, *bound.constants), bound.program.graph
-    return call.observer.on_graph(call.module, graph, inputs, run) if call.observer else run()
+    run, rewritten = partial(naming.run, *inputs, *bound.constants), bound.program.graph
+    return call.observer.on_graph(call.module, rewritten, inputs, run) if call.observer else run()
 
 
 def running_module(root: nn.Module) -> str:

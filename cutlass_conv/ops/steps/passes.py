@@ -21,8 +21,8 @@ class PointwiseStep(step.Step):
 
     name = "pointwise_step"
     schema = (
-        f"(Tensor input, Tensor? winners, {step.OPERANDS}, {step.OUTS}, str sampling, int[] taps, int[] stride, "
-        f"int[] padding, int[] dilation, {step.EXPRESSION}, str target) -> ()"
+        f"(Tensor input, Tensor? winners, {step.OPERANDS}, {step.OUTS}, str sampling, int[] taps, "
+        f"int[] stride, int[] padding, int[] dilation, {step.EXPRESSION}, str target) -> ()"
     )
 
     def tasks(self, arch: Arch, call: Call, outputs: Sequence[Tensor]) -> Sequence[AnyTask]:

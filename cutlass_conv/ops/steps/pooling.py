@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 MOST_TAPS = 256  # which bfloat16 can count
-_POOLS = {2: F.max_pool2d_with_indices, 3: F.max_pool3d_with_indices}
+_POOLS: dict[int, Any] = {2: F.max_pool2d_with_indices, 3: F.max_pool3d_with_indices}
 
 
 def _axes(window: Sequence, pooled: Tensor) -> Iterator[tuple[int, int, Tensor]]:

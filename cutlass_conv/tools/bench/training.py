@@ -94,7 +94,7 @@ class TrainingContest(models.ModelContest):
         return next((f"{c.site}, {c.result}: {c.problem}" for c in wrong), None)
 
     def _gradient_objection(self) -> str | None:
-        """A fused step has no layers to judge. It may stray from fp32 a few times as far as eager."""
+        """A fused step has no layers to judge. It may stray a few times as far as eager."""
         with cudnn_settings(allow_tf32=False):
             exact = _Trainee(self.entrant("cudnn"), self.classes, torch.float32).gradients(
                 self.images

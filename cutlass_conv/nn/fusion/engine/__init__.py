@@ -90,11 +90,11 @@ def _count_batches_at_once(graph: Graph) -> None:
     for copy in graph.nodes(aten.copy_):
         counter, total = copy.args
         is_count = is_call(total, aten.add.Tensor) and total.args == (counter, 1)
-        if is_count and len(total.users) == 1 and not (total.kwargs or copy.users):
-            if spec(counter) and spec(counter).dtype is torch.int64:
-                counters.append(counter)
-                graph.fx.erase_node(copy)
-                graph.fx.erase_node(total)
+        is_count = is_count and len(total.users) == 1 and not (total.kwargs or copy.users)
+        if is_count and spec(counter) and spec(counter).dtype is torch.int64:
+            counters.append(counter)
+            graph.fx.erase_node(copy)
+            graph.fx.erase_node(total)
     if counters:
         step = graph.add(graph.fx.output_node(), aten._foreach_add_.Scalar, counters, 1)
         step.meta |= {"what": "batch counts", "why": Obstacle.WRITTEN_BACK}

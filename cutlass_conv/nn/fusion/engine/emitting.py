@@ -62,10 +62,10 @@ class Emitter:
             elif is_call(node, markers.argmax_pool):
                 moved |= self._argmax_pool(node)
             elif is_call(node, *markers.MEASURING) and node not in self._measured:
-                given, results = measures(graph, self._places, node, node)
+                given, tensors = measures(graph, self._places, node, node)
                 step = graph.add(node, steps.measure, node.args[0], given)
                 step.meta |= {"what": _label(node), "why": Obstacle.NOT_FROM_CONVOLUTION}
-                moved |= results
+                moved |= tensors
         for old, new in moved.items():
             old.replace_all_uses_with(new)
         graph.prune()

@@ -218,17 +218,15 @@ class Graph:
 
 
 def _evaluator(formula: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
-    @lru_cache(maxsize=256)
-    def of_numbers(*values: int) -> int:
-        return int(formula.subs(dict(zip(symbols, values, strict=True))))
+    def of_any(*values: Any) -> Any:
+        given = dict(zip(symbols, values, strict=True))
+        return sympy_interp(PythonReferenceAnalysis, given, formula)
+
+    of_numbers = lru_cache(maxsize=1024)(of_any)
 
     def size(*values: Any) -> Any:
-        if all(type(value) is int for value in values):
-            return of_numbers(*values)
-        # Another backend is tracing the graph.
-        return sympy_interp(
-            PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), formula
-        )
+        """The values are symbols while another backend traces the graph."""
+        return int(of_numbers(*values)) if all(type(n) is int for n in values) else of_any(*values)
 
     return size
 

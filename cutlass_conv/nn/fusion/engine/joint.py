@@ -3,6 +3,8 @@ forward pass saves, and lets saved values keep the memory format that they were 
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -44,12 +46,12 @@ def prepare(graph: Graph, forward_results: int) -> None:
 
 def _give_gradients_their_weights_strides(graph: Graph, forward_results: int) -> None:
     """Autograd would otherwise copy them."""
-    gradients = graph.fx.output_node().args[0][forward_results:]  # type: ignore[index]
+    results: Any = graph.fx.output_node().args[0]
     weights = graph.constants()
-    for input, gradient in zip(graph.inputs, gradients, strict=False):  # type: ignore[arg-type]
-        if input in weights and is_call(gradient, steps.restride) and len(gradient.users) == 1:
-            if spec(input) == spec(gradient):
-                gradient.update_arg(1, axis_order(input.meta["val"]))
+    for input, gradient in zip(graph.inputs, results[forward_results:], strict=False):
+        is_own = is_call(gradient, steps.restride) and len(gradient.users) == 1
+        if is_own and input in weights and spec(input) == spec(gradient):
+            gradient.update_arg(1, axis_order(input.meta["val"]))
 
 
 def _cast_weights_to_channels_last(graph: Graph) -> None:

@@ -100,7 +100,7 @@ def is_elementwise(node: Any) -> bool:
     return is_one and not is_call(node, markers.layer_norm, markers.rms_norm)
 
 
-def is_inlined(node: fx.Node) -> bool:
+def is_inlined(node: Any) -> bool:
     """Whether a launch that needs it computes it again, so that it is never stored."""
     return "is_inlined" in node.meta
 

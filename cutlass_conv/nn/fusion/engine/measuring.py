@@ -22,7 +22,7 @@ def can_measure(call: Any, measured: fx.Node, at: fx.Node) -> bool:
 
 
 def measures(graph: Graph, places: Places, call: Any, at: fx.Node) -> tuple[tuple, dict]:
-    """The fields of `Measures`, and the tensor that takes the place of each of the call's results."""
+    """The fields of `Measures`, and the tensor that stands for each of the call's results."""
 
     def empty(own: Spec) -> fx.Node:
         return places.empty(at, own, channels_last=False)
@@ -50,9 +50,9 @@ def measures(graph: Graph, places: Places, call: Any, at: fx.Node) -> tuple[tupl
 
 def _to_update(graph: Graph, at: fx.Node, old: Any, new: Any) -> fx.Node:
     """The layer's own buffer, if all that is done with the new value is to put it there."""
-    copy, *others = new.users if new else [None]
-    if is_call(copy, aten.copy_) and copy.args == (old, new) and not (others or copy.users):
-        if len(old.users) == 2:
-            graph.fx.erase_node(copy)
-            return old
+    users = list(new.users) if new else []
+    is_put_back = len(users) == 1 and is_call(users[0], aten.copy_) and users[0].args == (old, new)
+    if is_put_back and len(old.users) == 2 and not users[0].users:
+        graph.fx.erase_node(users[0])
+        return old
     return graph.add(at, aten.clone.default, old, gives=spec(old))

@@ -30,13 +30,15 @@ def drop_indices(graph: Graph) -> None:
         window: Any = taps, given["stride"] or taps, given["padding"], given["dilation"]
         window = tuple(tuple(one) * (axes // len(one)) for one in window)
         is_static = all(type(n) is int for one in window for n in one)
-        if not (is_static and is_image(result := results.get(0)) and spec(result).rank == axes + 2):
+        result: Any = results.get(0)
+        if not (is_static and is_image(result) and spec(result).rank == axes + 2):
             continue
         if 1 not in results:
             graph.replace(result, markers.max_pool, given["self"], *window, given["ceil_mode"])
-        elif all(is_call(user, *_BACKWARD) for user in results[1].users):
-            if {result, given["self"]} <= near and math.prod(window[0]) <= MOST_TAPS:
-                _keep_winners(graph, node, results, window)
+            continue
+        is_saved_only = all(is_call(user, *_BACKWARD) for user in results[1].users)
+        if is_saved_only and {result, given["self"]} <= near and math.prod(window[0]) <= MOST_TAPS:
+            _keep_winners(graph, node, results, window)
     graph.prune()
 
 

@@ -162,7 +162,7 @@ def _slices_of_a_whole(parts: list[Any], axis: int) -> int | None:
     """How many of the last parts are, in order, all the slices of one tensor."""
     if not is_call(parts[-1], aten.slice) or not spec(whole := parts[-1].args[0]):
         return None
-    end = spec(whole).shape[axis] if spec(whole).rank > axis else None
+    end: Any = spec(whole).shape[axis] if spec(whole).rank > axis else None
     for count, part in enumerate(reversed(parts) if type(end) is int else (), 1):
         if not is_call(part, aten.slice) or part.args[0] is not whole:
             break

@@ -184,7 +184,7 @@ def _cast(graph: Graph, at: fx.Node, value: Any, dtype: torch.dtype) -> Any:
 
 
 def _was_as_narrow(gradient: Any, input: Any) -> bool:
-    """Under autocast a norm runs in fp32. Its gradient may be rounded if it has just been widened."""
+    """Under autocast a norm runs in fp32. Its gradient may be rounded if it was just widened."""
     while is_elementwise(gradient) and is_backward(gradient) and spec(gradient.args[0]):
         gradient = gradient.args[0]
         if spec(gradient).dtype is spec(input).dtype:
