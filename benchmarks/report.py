@@ -40,7 +40,8 @@ def training() -> Iterator[str]:
     yield "## A training step\n"
     yield "ResNet-50 at batch 128 in fp16 and channels-last, forward and backward, counted by"
     yield "`explain` for an H100. A pass reads or writes the output of every convolution once."
-    yield "Residual adds are left out of the passes, and the goal for those is 6.\n"
+    yield "Residual adds are left out of the passes, and the goal for those is 6. Each operand"
+    yield "counts once, which flatters eager: a batch norm that reads twice adds up to 3 more.\n"
     yield heading("Step", "GB", "GB outside convolutions", "Passes outside convolutions")
     yield from (row(*cells) for cells in training_step.rows())
 

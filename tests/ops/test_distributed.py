@@ -50,6 +50,7 @@ def fused_step(name, rank):
     x = x.chunk(2)[rank]
     reasons = {one.why for one in backend_report(model, x).unfused}
     torch.compiler.reset()
+    distributed._DEFAULT_FIRST_BUCKET_BYTES = 20_000
     wrapped = DistributedDataParallel(cc.convert(model), bucket_cap_mb=0.03)
     with cc.simulate(), cc.strict(), cc.trace() as ran:
         torch.compile(wrapped, backend=backend)(x).sin().sum().backward()

@@ -78,4 +78,4 @@ def test_explain_and_warmup_see_the_launches_of_a_compiled_step(device):
 
 def test_resnet50_makes_at_most_six_passes_outside_its_convolutions():
     (*_, eager), (*_, ours) = training_step.rows()
-    assert float(ours) <= 6 < 12 < float(eager)
+    assert float(ours) <= 6 < 9 < float(eager)
