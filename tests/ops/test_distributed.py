@@ -2,6 +2,7 @@
 
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -41,7 +42,8 @@ NORMS = {"batch": nn.BatchNorm2d, "shared": SharedBatchNorm}
 
 def network_and_batch(norm):
     torch.manual_seed(0)
-    return residual_network(norm).double(), torch.randn(8, 8, 14, 12).double()
+    model = residual_network(norm).insert(4, nn.Dropout(1e-12))  # which only draws numbers
+    return model.double(), torch.randn(8, 8, 14, 12).double()
 
 
 def fused_step(name, rank):
@@ -51,7 +53,8 @@ def fused_step(name, rank):
     reasons = {one.why for one in backend_report(model, x).unfused}
     torch.compiler.reset()
     distributed._DEFAULT_FIRST_BUCKET_BYTES = 20_000
-    wrapped = DistributedDataParallel(cc.convert(model), bucket_cap_mb=0.03)
+    with mock.patch.object(DistributedDataParallel, "_passing_sync_batchnorm_handle"):  # GPUs only
+        wrapped = DistributedDataParallel(cc.convert(model), bucket_cap_mb=0.03)
     with cc.simulate(), cc.strict(), cc.trace() as ran:
         torch.compile(wrapped, backend=backend)(x).sin().sum().backward()
     return [p.grad for p in model.parameters()], list(model.buffers()), kernels(ran), reasons

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -19,6 +19,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from cutlass_conv.nn.fusion.engine.graph import arguments, aten, is_call, name_of
 
 _DEVICES = "cpu", "cuda"
+_MOST_ERROR = 0.1  # of a step's gradients, by their norm
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,29 @@ class _Rerun:
             self._random = torch.get_rng_state(), *get_device_states(*inputs)
 
     def follow(self, node: Any, outputs: Sequence[Any]) -> None:
-        own = (i for i, one in enumerate(outputs) if getattr(one, "grad_fn", None) is node)
-        self._outputs = {outputs[i].output_nr: i for i in own}
+        # By the node's output: its place among the results, and whether that is a view of it.
+        self._outputs: dict[int, tuple[int, bool]] = {}
+        for is_view in (True, False):
+            for i, one in enumerate(outputs):
+                own = getattr(one, "_base", None) if is_view else one
+                if own is not None and getattr(own, "grad_fn", None) is node:
+                    self._outputs[own.output_nr] = i, is_view
         self._edges = node.next_functions
-        node.register_hook(self)
+        node.register_prehook(self._before)
+        node.register_hook(self._after)
 
-    def __call__(self, fused: tuple, gradients: tuple) -> tuple | None:
+    def _before(self, gradients: tuple) -> tuple | None:
+        """AOTAutograd cannot give a gradient that has a history the strides that it wants."""
+        if not torch.is_grad_enabled():
+            return None
+        self._given = {i: one for i, one in enumerate(gradients) if one is not None}
+        return tuple(one if one is None else one.detach() for one in gradients)
+
+    def _after(self, fused: tuple, _: tuple) -> tuple | None:
         try:
-            return self._gradients(fused, gradients) if torch.is_grad_enabled() else None
+            return self._gradients(fused, self._given) if torch.is_grad_enabled() else None
         finally:
+            self._given = {}
             if not torch._C._autograd._get_current_graph_task_keep_graph():
                 self._inputs = []
 
@@ -96,14 +111,10 @@ class _Rerun:
         inputs = (t for i, t in enumerate(self._inputs) if i not in self._effects.written)
         return [t._version for t in inputs if isinstance(t, Tensor) and not t.is_inference()]
 
-    def _gradients(self, fused: tuple, gradients: tuple) -> tuple:
-        given = {i: one for i, one in enumerate(gradients) if one is not None}
+    def _gradients(self, fused: tuple, given: dict[int, Tensor]) -> tuple:
         is_changed = self._versions != self._current_versions()
         if is_changed or any(one is None for one in self._inputs) or given.keys() - self._outputs:
-            raise RuntimeError(
-                "create_graph=True cannot go through this compiled graph, since an input of it "
-                "was changed in place, or its results are views of each other: run it uncompiled"
-            )
+            _refuse("an input of it is changed in place")
         # Views, since one input may have been computed from another.
         inputs, wanted = list(self._inputs), {}
         for i, one in enumerate(inputs):
@@ -111,17 +122,24 @@ class _Rerun:
                 inputs[i] = one.clone()
             elif isinstance(one, Tensor) and one.requires_grad:
                 inputs[i] = wanted[get_gradient_edge(one)[:2]] = one.view_as(one)
-        outputs = self._run(inputs)
+        results = self._run(inputs)
+        places = (self._outputs[i] for i in given)
+        outputs = [results[i]._base if is_view else results[i] for i, is_view in places]
+        if [getattr(t, "shape", None) for t in outputs] != [t.shape for t in given.values()]:
+            _refuse("its results are views of each other")
         found = torch.autograd.grad(
-            [outputs[self._outputs[i]] for i in given],
+            outputs,
             list(wanted.values()),
             list(given.values()),
             create_graph=True,
             materialize_grads=True,
         )
         by_edge = dict(zip(wanted, found, strict=True))
-        pairs = zip(fused, self._edges, strict=True)
-        return tuple(old if old is None else by_edge[edge] for old, edge in pairs)
+        pairs = list(zip(fused, self._edges, strict=True))
+        again = tuple(old if old is None else by_edge.get(edge, old) for old, edge in pairs)
+        if self._effects.is_random and _differ(again, fused):
+            _refuse("it draws other random numbers when it is run again")
+        return again
 
     def _run(self, inputs: list[Any]) -> Any:
         with ExitStack() as stack:
@@ -133,3 +151,21 @@ class _Rerun:
                 torch.set_rng_state(on_cpu)
                 set_device_states(gpus, states)
             return self._unfused(*inputs)
+
+
+@torch.no_grad()
+def _differ(first: tuple, second: tuple) -> bool:
+    """By more than rounding explains."""
+    pairs = [(a.float(), b.float()) for a, b in zip(first, second, strict=True) if a is not None]
+    distance, size = (
+        sum(t.square().sum().item() for t in each)
+        for each in ((a - b for a, b in pairs), (b for _, b in pairs))
+    )
+    return distance > _MOST_ERROR**2 * size
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(
+        f"create_graph=True cannot go through this fused graph, since {reason}: compile it with "
+        "options={'fuse_training': False}"
+    )

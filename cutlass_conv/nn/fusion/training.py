@@ -36,7 +36,8 @@ class Step:
         from torch._functorch.aot_autograd import make_boxed_func
 
         unfused = with_our_convolutions(fx.GraphModule(module, copy.deepcopy(module.graph)))
-        with config.patch(donated_buffer=False):  # which would forbid `retain_graph`
+        # Donated buffers would forbid `retain_graph`, and `backward` is called outside autocast.
+        with config.patch(donated_buffer=False, backward_pass_autocast="off"):
             compiled = through_aten(
                 module,
                 inputs,
@@ -61,6 +62,7 @@ class Step:
     def _forward(self, aten: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if not self._passes:  # no result needs a gradient after all
             return self.infer(aten, inputs)
+        _metadata().bw_donated_idxs = []  # left at None, it still forbids `retain_graph`
         written = [i for i, one in enumerate(_metadata().input_info) if one.mutates_data]
         self._effects = Effects.of(self._joint, written)
         if self._is_handed_on:

@@ -68,5 +68,5 @@ def test_autocast():
 
 def test_registering_twice_is_harmless_and_options_are_checked():
     compiling.register()
-    with pytest.raises(Exception, match="one option, 'then'"):
+    with pytest.raises(Exception, match="takes 'then' and"):
         torch.compile(block(), backend="cutlass_conv", options={"fast": True})(images())

@@ -185,18 +185,78 @@ def test_a_gradient_penalty(name):
     assert_trains_alike(Net(WIRINGS[name]).train(), ONE, penalty)
 
 
+def test_a_gradient_penalty_through_views_and_a_head_outside_the_graph():
+    def loss(results, x):
+        return penalty([(results[0].sum((2, 3)) + results[1].mean((2, 3))).tanh()], x)
+
+    assert_trains_alike(Net(lambda m, x: _block(m, x).chunk(2, 1)).train(), ONE, loss)
+
+
+def test_a_gradient_penalty_refuses_other_random_numbers(monkeypatch):
+    monkeypatch.setattr(torch, "set_rng_state", lambda state: None)
+    model = Net(WIRINGS["dropout"]).train()
+    with pytest.raises(RuntimeError, match="other random numbers"):
+        assert_trains_alike(model, ONE, penalty)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_gets_the_gradient_that_reaches_it_through_another(dynamic):
+    def loss(results, _):
+        results[0].register_hook(torch.neg)
+        (slopes,) = torch.autograd.grad(results[1].sin().sum(), results[0], retain_graph=True)
+        return (results[1] * slopes).sum()
+
+    model = Net(lambda m, x: (y := _block(m, x), m.other_bn(m.a(y)).relu())).train()
+    assert_trains_alike(model, TWO, loss, fullgraph=True, dynamic=dynamic)
+    assert backend_report(model, images().double()).count("moments") == 2
+
+
+def test_a_region_without_autocast_has_its_gradient_in_fp32():
+    def wiring(m, x):
+        y = m.a(x).float().detach()
+        with torch.autocast("cpu", enabled=False):
+            return m.line(y)
+
+    model, x = Net(wiring, line=nn.Linear(5, 5)), images()
+    gradients = []
+    for each in (torch.compile(model, backend=backend), model):
+        with torch.autocast("cpu"):
+            y = each(x)
+        gradients += torch.autograd.grad(y, model.line.bias, torch.full_like(y, 1 + 2**-12))
+    torch.testing.assert_close(*gradients, rtol=1e-6, atol=0)
+
+
+def test_unfused_training_keeps_autograds_own_graph():
+    model = Net(lambda m, x: (m.a(x), m.b(x).sqrt()))
+    first, second = torch.compile(model, backend=backend, options={"fuse_training": False})(
+        images()
+    )
+    first.sum().backward()
+    assert model.b.weight.grad is None
+    second.sum().backward()
+
+
 def test_a_gradient_penalty_under_spectral_norm():
     model = residual_network(NORMS["group"], nn.SiLU)
     nn.utils.parametrizations.spectral_norm(model[0])
     assert_trains_alike(model, TWO[:1] * 2, penalty)
 
 
-def test_a_retained_graph():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_retained_graph(dynamic):
     def twice(results, _):
         results[0].sum().backward(retain_graph=True)
         return results[0].square().sum()
 
-    assert_trains_alike(residual_network(), TWO[:1], twice)
+    assert_trains_alike(Net(_block).train(), TWO[:1], twice, dynamic=dynamic)
+
+
+def test_a_graph_is_retained_after_one_that_was_not():
+    compiled = torch.compile(Net(_block).train(), backend=backend)
+    compiled(images()).sum().backward()
+    loss = compiled(images()).square().sum()
+    first, second = (torch.autograd.grad(loss, compiled.a.weight, retain_graph=True) for _ in "12")
+    assert torch.equal(*first, *second)
 
 
 def test_training_mode_without_gradients():
