@@ -3,6 +3,6 @@
 
 using Unit = cutlass_conv::stem::OnWgmma<__half>;
 
-using Kernel = cutlass_conv::stem::Wgrad<Unit, 17408>;
+using Kernel = cutlass_conv::stem::Wgrad<Unit, __half, 17408>;
 
 CUTLASS_CONV_ENTRY(wgmma_wgrad_f16_stem, Kernel, 128, 2)
