@@ -23,6 +23,7 @@ from cutlass_conv.problem import DType, Pass, ceil_div, round_up
 STEPS = 4  # of `wgmma` in an iteration of the mainloop
 # Instructions that a warp issues, rounded from the f16 kernels' machine code.
 _BLOCK, _TILE, _ITERATION, _WGMMA = 2000, 140, 38, 4
+_SCATTER, _SCATTERED_SUM = 2500, 20  # a block's and a sum's, where a cluster splits wgrad
 # The same for each sum that a thread stores: by TMA, and as planes.
 _STORE, _PLANAR_STORE = 1.3, 7
 # Assumed: a barrier of a cluster, and the wait for that part of a residual which has no buffer yet.
@@ -124,6 +125,7 @@ class Tiling(NamedTuple):
         if self.splits_sum and kernel.kind is Pass.WGRAD:  # each block writes a tile, and reads one
             moved = tile.m * tile.n * DType.F32.size
             shared += 2 * tiles * size * moved
+            instructions += tiles * (size * _SCATTER + tile.m * tile.n / WARP * _SCATTERED_SUM)
             serial = 3 * _CLUSTER_BARRIER_CLOCKS + moved / cost.WAVEFRONT_BYTES
             serial += moved / cost.SM_BYTES_PER_CLOCK
         elif self.splits_sum:
