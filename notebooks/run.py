@@ -27,6 +27,7 @@ def execute(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     # Outputs must not depend on what the cache held, and pictures need the inline backend.
     environment = os.environ | {"CUTLASS_CONV_QUIET": "1", "MPLBACKEND": "inline"}
+    environment["PYTHONWARNINGS"] = "ignore:IProgress not found"  # tqdm's, with a path in it
     with tempfile.TemporaryDirectory() as private:
         # Sockets in a private folder, where the default would open TCP ports.
         config = Config(KernelManager={"transport": "ipc", "ip": f"{private}/kernel"})

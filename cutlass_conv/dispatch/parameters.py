@@ -59,9 +59,7 @@ def filler_of(layout: Layout) -> Filler:
         )
     fill = _members_filler(layout)
 
-    @lru_cache(maxsize=1024, typed=True)
-    def packed(value: Any) -> bytearray:
-        """Of a divisor or an object, which holds only numbers and mostly comes again."""
+    def pack(value: Any) -> bytearray:
         if layout.name == "Divisor":
             given = divisor(value)
         else:
@@ -79,9 +77,15 @@ def filler_of(layout: Layout) -> Filler:
         elif layout.name == "array":
             fill(dict(enumerate(value)), out, offset, buffers)
         else:
-            out[offset : offset + layout.size] = packed(value)
+            out[offset : offset + layout.size] = _packed(pack, value)
 
     return fill_any
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _packed(pack: Callable[[Any], bytearray], value: Any) -> bytearray:
+    """Of a divisor or an object, which holds only numbers and mostly comes again."""
+    return pack(value)
 
 
 def _members_filler(layout: Layout) -> Filler:

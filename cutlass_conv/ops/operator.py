@@ -49,9 +49,8 @@ OPERATORS: dict[Any, Operator] = {}
 
 CUDNN_WON = "cuDNN won this call in tune"
 
-_MAX_PLANS = (
-    2**15
-)  # for each operator, which is a thousand sizes of a network; the oldest goes first
+# For each operator, which is a thousand sizes of a network. The oldest goes first.
+_MAX_PLANS = 2**15
 _IMPOSSIBLE_BYTES = 2**40  # several times the memory of the largest GPU
 _VIEWED_AS = DTYPES | {torch.bool: DType.BOOL, torch.int8: DType.S8, torch.uint8: DType.E4M3}
 _PLAIN = (Tensor, torch.nn.Parameter)
