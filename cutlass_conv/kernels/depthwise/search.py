@@ -31,8 +31,9 @@ from cutlass_conv.problem import Pass, Problem, ceil_div, round_up
 _MOST_TRAFFIC, _COMMON_TAPS = (1.8, 1.95, 3), 49
 _FEW_TAPS = 3  # along each side
 _MOST_STRIPS = 64  # in a tile
-# Among the sides that `_sides` lists: where a search starts, and its steps.
-_START, _STEPS = (5, 1), [step for step in product((-1, 0, 1), repeat=2) if any(step)]
+# Among the sides that `_sides` lists: where the walks start, tall and wide, and their steps.
+_STARTS = (5, 1), (2, 5)
+_STEPS = [step for step in product((-1, 0, 1), repeat=2) if any(step)]
 _WAIT = 2  # assumed: the time that a lone block stalls, for each unit that it issues
 
 # Instructions that a thread issues, rounded from the f16 kernels' machine code for sm_80.
@@ -123,7 +124,7 @@ def _descend(
     tiling_of: Callable[..., Tiling],
     best_of: Callable[..., Any],
 ) -> list[Any]:
-    """The end of a walk to ever better neighbours, or nothing if no tiling fits.
+    """The ends of walks to ever better neighbours, or nothing if no tiling fits.
 
     Trying them all would take most of the time that a new image size costs.
     """
@@ -135,18 +136,21 @@ def _descend(
             seen[i, j] = best_of(tiling) if _fits(tiling) else None
         return seen.get((i, j))
 
-    i, j = min(len(rows) - 1, _START[0]), min(len(columns) - 1, _START[1])
-    while visit(i, j) is None:
-        if i == j == 0:
-            return []
-        i, j = (i - 1, j) if i > j else (i, j - 1)
-    while True:
-        for down, across in _STEPS:
-            visit(i + down, j + across)
-        best = min((at for at, one in seen.items() if one), key=lambda at: seen[at][0])
-        if best == (i, j):
-            return [seen[best]]
-        i, j = best
+    def walk(i: int, j: int) -> Iterator[Any]:
+        while visit(i, j) is None:
+            if i == j == 0:
+                return
+            i, j = (i - 1, j) if i > j else (i, j - 1)
+        while True:
+            near = [(i, j), *((i + down, j + across) for down, across in _STEPS)]
+            best = min((at for at in near if visit(*at)), key=lambda at: seen[at][0])
+            if best == (i, j):
+                yield seen[best]
+                return
+            i, j = best
+
+    starts = ((min(i, len(rows) - 1), min(j, len(columns) - 1)) for i, j in _STARTS)
+    return [end for start in starts for end in walk(*start)]
 
 
 def _fits(tiling: Tiling) -> bool:
