@@ -126,10 +126,11 @@ def test_compare_names_a_layer_whose_kernel_rounds_wrongly(operands, device, mon
     assert cc.compare(model, x).ok
     number = parameters._number
 
-    def flooring(layout, value, path):
-        return number(layout, Mode.FLOOR if isinstance(value, Mode) else value, path)
+    def flooring(layout, value):
+        return number(layout, Mode.FLOOR if isinstance(value, Mode) else value)
 
     monkeypatch.setattr(parameters, "_number", flooring)
+    monkeypatch.setattr(parameters, "_packed", lambda pack, value: pack(value))
     monkeypatch.setattr(ROUNDED_FORWARD, "_plans", {})
     assert cc.compare(model, x).failed == ("1.2",)
 
