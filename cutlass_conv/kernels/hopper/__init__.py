@@ -16,5 +16,6 @@ _CASES = (
     *(Case((1, n, 5, 7), (n, n, 1, 2)) for n in (24, 96, 128, 192)),
     # Every size of a cluster that splits a sum.
     *(Case((1, 72, 3, 12), (72, 72, 1, taps)) for taps in (5, 6, 7, 8)),
+    *(Case((1, 24, 4 * splits, 31), (24, 24, 1, 1)) for splits in range(3, 9)),  # wgrad's
 )
 FAMILY = Family(spec.hopper_kernels, routes.routes, _CASES, spec.custom_specs, substitutes)

@@ -51,7 +51,7 @@ def test_options_reach_the_run(monkeypatch):
     assert invoke(*options.split()).exit_code == 0
     networks = (command.NETWORKS["vgg16"],)
     narrowed = ("fprop", "wgrad"), (4, 8), ("nchw",), ("graph",), "bf16", (), 3, 30
-    assert runs == [Selection(), Selection(("fused", "layers"), networks, *narrowed)]
+    assert runs == [Selection(), Selection(("fused", "layers"), networks, *narrowed, decoders=())]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_full_run_has_each_distinct_layer_once_under_a_name_of_its_own():
     # Two batches and two layouts, but Wan's layers have one batch. Transposed ones do not fuse.
     passes = {layer: 3 if layer.transposed else 4 for layer in layers}
     each = 2 * sum(passes.values()) - sum(map(passes.get, NETWORKS["wan_decoder"].layers))
-    assert len(set(labels)) == len(labels) == 2 * (each + 2 * 2 * 6) + 2 * 2
+    assert len(set(labels)) == len(labels) == 2 * (each + 2 * 2 * 6) + 2 * 2 + 2 * 2  # decoders
     assert labels[0].networks == "resnet50 resnext50"
 
 
