@@ -71,6 +71,7 @@ def fused_models() -> Iterator[str]:
         left = ", ".join(f"{n} {name}" for name, n in found.passes_left.items()) or "none"
         yield row(label, fused, len(found.launches), len(found.copies), left, f"{found.error:.1e}")
     yield "\nThe passes looked for are batch norm, add, activations, convolution and copies."
+    yield "EfficientNet's copies by PyTorch round each squeeze's means, one for each channel."
 
 
 def bytes_of_whole_models() -> Iterator[str]:
