@@ -108,7 +108,7 @@ class Backward(Operator):
         if mask[1]:
             dw = output_view(call, "grad_weight", outputs, 1)
             if call.transposed:
-                tasks.append(Task(Pass.WGRAD, problem, dy, dw, x))
+                tasks.append(Task(Pass.WGRAD, problem, dy, dw, x, bias_gradient=db, sums_x=True))
             else:
                 tasks.append(Task(Pass.WGRAD, problem, x, dw, dy, bias_gradient=db))
         if db:

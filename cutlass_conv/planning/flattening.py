@@ -110,4 +110,5 @@ def _made_pointwise(task: Task, axis: int) -> Task:
         x=task.x.narrow(axis, start, old.out, old.stride),
         w=task.w.narrow(axis, tap, 1),
         padded_w=task.padded_w and task.padded_w.narrow(axis, tap, 1),
+        bias_gradient=None if task.sums_x and old.out < old.size else task.bias_gradient,
     )

@@ -6,7 +6,6 @@ then useful however few the channels, and dgrad is one launch and not one for ea
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,6 +39,9 @@ def over_patches(task: Task) -> Task | None:
     simpler = replace(
         task, problem=pointwise, x=patches.restrided(shape, strides), w=w, padded_w=None
     )
+    if task.sums_x and task.bias_gradient:
+        bias = _over_window(task.bias_gradient, task) if patches.count == task.x.count else None
+        simpler = replace(simpler, bias_gradient=bias)
     return None if why_unsupported(pointwise) else simpler
 
 
@@ -89,11 +91,16 @@ def _is_in_place(patches: View) -> bool:
     return patches.flat_stride(4, -1) == 1
 
 
+def _over_window(vector: View, task: Task) -> View:
+    """A value for each of X's channels, broadcast to the axes of a window."""
+    return _in_filter_order(vector.restrided(task.w.shape[1:], (0, 0, 0, *vector.strides)), task)
+
+
 def _for_each_tap(draft: Draft, task: Task) -> View:
     """A transposed layer's bias, repeated for each value of a window."""
-    bias, window = task.epilogue.bias, task.w.shape[1:]
+    bias = task.epilogue.bias
     assert bias is not None
-    repeated = _in_filter_order(bias.restrided(window, (0, 0, 0, *bias.strides)), task)
+    repeated = _over_window(bias, task)
     made = draft.temporary(bias.name, bias.dtype, repeated.shape)
     draft.copy(repeated, made)
-    return made.restrided([math.prod(window)], [1])
+    return made.restrided([made.count], [1])

@@ -220,18 +220,6 @@ class Draft:
         self._unwritten.append(view)
         return view
 
-    def bias_partials(self, task: Task, rows: int, width: int, groups: int = 1) -> View | None:
-        """Room for wgrad's sums of dY, if they are wanted: a row for each split-K partition.
-
-        `width` counts any padding, which each of `groups` has at its end.
-        """
-        if (target := task.bias_gradient) is None:
-            return None
-        partials = self.temporary("partial sums", target.dtype.accumulator, (rows, width))
-        own = partials.split(1, groups).narrow(2, 0, target.count // groups)
-        self.bias_sums.append((own, target.split(0, groups)))
-        return partials
-
     @contextmanager
     def scratch(self) -> Iterator[None]:
         """The temporaries of this block give up their room when it ends."""

@@ -109,8 +109,9 @@ class Task:
     padded_w: View | None = None
     moments: Statistics | None = None  # of the output
     shortcut: Shortcut | None = None
-    # A later task's output, for which wgrad may sum `y` on the way: see `Draft.bias_partials`.
+    # A later task's output, for which wgrad may sum dY on the way: see `planning/bias.py`.
     bias_gradient: View | None = None
+    sums_x: bool = False  # dY is `x` and not `y`, as in a transposed layer
 
     @property
     def name(self) -> str:
@@ -171,7 +172,7 @@ class Task:
         if count == self.problem.groups:
             return self
         c, k = self.problem.c_per_group, self.problem.k_per_group
-        width = c if self.kind is Pass.DGRAD else k
+        width = c if self.kind is Pass.DGRAD or self.sums_x else k
 
         def written(view: View) -> View:
             return view.narrow(-1, start * width, count * width)

@@ -72,6 +72,7 @@ def typical_task(task: Task, sm_count: int) -> Task | None:
             task.moments,
             task.shortcut,
             task.bias_gradient,
+            task.sums_x,
         )
         sides = typical.output.shape[1:-1]
         if isinstance(sums := task.moments, GradientSums):

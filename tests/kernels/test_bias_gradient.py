@@ -1,5 +1,7 @@
 """wgrad sums dY on the way, so that the bias gradient needs no pass of its own."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -36,12 +38,81 @@ def test_only_wgrad_reads_the_gradient(arch, kernel, case, limit):
     assert "reduce_f16_to_f32" not in ran
 
 
+def upsampling(input, k, taps, stride, padding=0, output_padding=0, groups=1, **more):
+    axes = len(input) - 2
+    return Case(
+        input,
+        (input[1], k // groups, *[taps] * axes),
+        stride=(stride,) * axes,
+        padding=(padding,) * axes,
+        output_padding=(output_padding,) * axes,
+        groups=groups,
+        transposed=True,
+        **more,
+    )
+
+
+def own_passes(case, arch, options):
+    """Runs wgrad and the bias gradient. Counts the launches that read dY only to sum it."""
+    with override(options), few_sms(4, 1, arch) as device:
+        ran = kernels(assert_exact(case, device, ["grad_weight", "grad_bias"]))
+    assert options.pinned <= set(ran)
+    if case.dtype is DType.F16:
+        return ran.count("reduce_f16_to_f32")
+    return sum(name.startswith("reduce") for name in ran) - 2  # those of the partial sums
+
+
+@pytest.mark.parametrize("limit", [2**31, 40_000])
+@pytest.mark.parametrize(("arch", "kernel"), [("sm_80", MMA), ("sm_90", WGMMA)])
+@pytest.mark.parametrize(
+    ("case", "passes"),
+    [
+        (upsampling((2, 72, 9, 11), 136, 2, 2, layouts=NHWC), 0),
+        (upsampling((2, 200, 9, 11), 21, 4, 2, 1), 0),
+        (upsampling((2, 24, 9, 11), 40, 3, 2, 1, 1, layouts=NHWC), 0),
+        (upsampling((2, 24, 9, 11), 40, 3, 2, 2, layouts=NHWC), 0),
+        (upsampling((2, 24, 9, 11), 40, 3, 1, 2, dilation=(2, 2)), 0),
+        (upsampling((2, 32, 150), 16, 16, 8, 4), 0),
+        (upsampling((1, 24, 3, 4, 5), 8, 2, 2, layouts=NHWC), 0),  # over patches
+        (upsampling((1, 24, 3, 4, 5), 6, 2, 2), 0),
+        (upsampling((2, 24, 9, 11), 40, 3, 2), 1),  # no two taps reach the last row
+        (upsampling((2, 24, 9, 11), 40, 1, 2, 0, 1), 1),  # no tap reaches every other one
+        (upsampling((2, 24, 9, 11), 40, 3, 2, 2, 1, dilation=(2, 2)), 1),
+        (upsampling((1, 24, 3, 4, 5), 8, 2, 2, 0, 1, layouts=NHWC), 1),
+        (upsampling((1, 24, 3, 4, 5), 8, 1, 2), 1),
+    ],
+)
+def test_a_transposed_layer_sums_the_taps_of_one_stride(arch, kernel, case, passes, limit):
+    assert min(1, own_passes(case, arch, Options(frozenset([kernel]), max_bytes=limit))) == passes
+
+
+def test_a_transposed_layer_with_groups():
+    case = upsampling((2, 28, 9, 9), 21, 4, 2, 1, groups=7)
+    assert own_passes(case, "sm_80", Options(frozenset([MMA]))) == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        ("sm_80", DType.F32),
+        ("sm_80", DType.F64),
+        pytest.param("sm_75", DType.F16, marks=pytest.mark.slow),
+        pytest.param("sm_75", DType.F32, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("case", [DENSE, upsampling((2, 72, 5, 6), 41, 4, 2, 1)])
+def test_cuda_cores_and_turing_sum_it_too(arch, dtype, case):
+    assert own_passes(replace(case, dtype=dtype), arch, Options()) == 0
+
+
 @pytest.mark.slow
-def test_tf32_does_not_round_the_bias_gradient(device):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tf32_does_not_round_the_bias_gradient(device, transposed):
     x, w = torch.randn(2, 8, 9, 9, device=device), torch.randn(24, 8, 1, 1, device=device)
-    dy = torch.full((2, 24, 9, 9), 1 + 2**-12, device=device)
+    w = w.transpose(0, 1).contiguous() if transposed else w
+    dy = (torch.arange(24.0, device=device) + 1 + 2**-12).view(24, 1, 1).repeat(2, 1, 9, 9)
     with fp32_as(DType.TF32), cc.trace() as ran:
-        geometry = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+        geometry = [1, 1], [0, 0], [1, 1], transposed, [0, 0], 1
         *_, db = cc.convolution_backward(dy, x, w, [24], *geometry, [False, True, True])
     assert torch.equal(db, dy.sum((0, 2, 3)))
     assert sum(name.startswith("reduce") for name in kernels(ran)) == 2

@@ -15,6 +15,7 @@ from cutlass_conv.kernels.depthwise.search import Choice, best_tiling, channels_
 from cutlass_conv.kernels.depthwise.spec import STRIP_COLUMNS, DepthwiseSpec, depthwise_kernels
 from cutlass_conv.kernels.depthwise.tiling import frames_of
 from cutlass_conv.planning import staging
+from cutlass_conv.planning.bias import bias_partials
 from cutlass_conv.planning.cost import FMA_UNITS, Work, peak_macs, sm_fill, touched_bytes
 from cutlass_conv.planning.flattening import flattened, kernel_problem
 from cutlass_conv.planning.plan import Draft, Fields, Route, last_resort
@@ -114,7 +115,7 @@ class DepthwiseRoute(Route):
         rows, w = sum(counts), whole.w
         shape = (rows, *w.shape[1:-1], y.shape[-1])
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        bias = draft.bias_partials(task, rows, y.shape[-1])
+        bias = None if task.sums_x else bias_partials(draft, task, rows, y.shape[-1])
         for part, choice in zip(with_partials(parts, counts, partials, bias), choices, strict=True):
             self._launch_wgrad(draft, part, choice)
         partition, *taps, k = partials.strides

@@ -94,7 +94,8 @@ class WgradTraffic:
         self._filter, self._size = y.shape[-1] * task.problem.taps * task.x.shape[-1], y.dtype.size
         # Four lanes store 8 adjacent channels.
         self._stored = self._filter * SECTOR_BYTES // (8 if w.is_aligned(2) else 1)
-        self._summed = y.count * y.dtype.size * bool(task.bias_gradient)
+        dy = task.x if task.sums_x else y
+        self._summed = dy.count * dy.dtype.size * bool(task.bias_gradient)
 
     def of(self, gemm: Gemm, partials: int, is_transposed: bool) -> Traffic:
         written = self._filter * (partials * DType.F32.size or self._size)

@@ -143,7 +143,7 @@ struct Persistent : SetsUpEarly {
   static CUTLASS_CONV_DEVICE void sum_bias(const Params& p, Storage& shared) {
     const Schedule& schedule = p.schedule;
     const bool is_b = p.stores.bias.is_along_columns;
-    const int all = is_b ? p.loads.columns.channels : p.loads.rows.channels;
+    const int all = p.stores.bias.count;
     const int lane = threadIdx.x % 32;
     State state;
     for (int work_tile = schedule.cluster_size.quotient(blockIdx.x);

@@ -26,22 +26,24 @@ from cutlass_conv.kernels.hopper.gemms import (
 from cutlass_conv.kernels.hopper.spec import SUBTILE_ROWS
 from cutlass_conv.kernels.hopper.tensor_maps import Window, filter_map, im2col_map, tiled_map
 from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic
+from cutlass_conv.planning.bias import bias_partials
 from cutlass_conv.planning.cost import Work
 from cutlass_conv.planning.plan import Declined, Draft, Fields, Mapped
 from cutlass_conv.planning.planar import as_planes, can_write
 from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.staging import staged_outputs
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import Axis, DType, Pass, ceil_div
+from cutlass_conv.problem import Axis, DType, Pass, ceil_div, round_up
 
 
-def bias_partials(
+def bias_sums(
     draft: Draft, tiling: Tiling, task: Task, partitions: int, is_transposed: bool = False
 ) -> View | None:
     """As `BiasPartials` describes them."""
     rows, columns = tiling.grid(*wgrad_extent(task, is_transposed))
-    tiles = rows * tiling.tiles_in_cluster if is_transposed else columns
-    partials = draft.bias_partials(task, partitions * tiles, task.y.shape[-1])
+    tiles = rows * tiling.tiles_in_cluster if is_transposed != task.sums_x else columns
+    pitch = round_up(task.x.shape[-1], SUBTILE_ROWS) if task.sums_x else task.y.shape[-1]
+    partials = bias_partials(draft, task, partitions * tiles, pitch)
     return partials and partials.split(0, partitions)
 
 
@@ -147,7 +149,12 @@ def launch_wgrad(draft: Draft, tiling: Tiling, task: Task, is_transposed: bool =
         "stores": {
             **stores,
             "bias": bias
-            and {"data": bias.written(), "is_along_columns": is_transposed, "tiles": bias.shape[1]},
+            and {
+                "data": bias.written(),
+                "is_along_columns": is_transposed != task.sums_x,
+                "tiles": bias.shape[1],
+                "count": bias.shape[2],
+            },
         },
     }
     gemm = wgrad_gemm(task, tiling, partials, is_transposed)

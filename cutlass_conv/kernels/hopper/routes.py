@@ -17,7 +17,7 @@ from cutlass_conv.kernels.hopper.gemms import (
     wgrad_gemm,
 )
 from cutlass_conv.kernels.hopper.launches import (
-    bias_partials,
+    bias_sums,
     launch_pixels,
     launch_wgrad,
     stage_results,
@@ -277,8 +277,10 @@ class DirectWgradRoute(PixelRoute):
         if others or part.w.flat_stride(1, -2) is None or w.span >= limit:
             raise Declined("one launch cannot store all of the filter")
         tiling = Tiling(self.kernel, self.splits, True) if self.splits > 1 else self.tiling
-        bias = bias_partials(draft, tiling, part, self.splits)
-        launch_wgrad(draft, tiling, replace(part, bias_gradient=bias) if bias else part)
+        bias = bias_sums(draft, tiling, part, self.splits)
+        launch_wgrad(
+            draft, tiling, replace(part, bias_gradient=bias) if part.bias_gradient else part
+        )
 
 
 @dataclass(frozen=True)
@@ -300,7 +302,8 @@ class WgradRoute(PixelRoute):
         matrix = (problem.taps * c, k) if self.is_transposed else (k, problem.taps * c)
         shape = (len(parts) * splits, *matrix)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        bias = bias_partials(draft, self.tiling, parts[0], shape[0], self.is_transposed)
+        whole = replace(parts[0], problem=problem) if len(parts) > 1 else parts[0]
+        bias = bias_sums(draft, self.tiling, whole, shape[0], self.is_transposed)
         for part in with_partials(parts, [splits] * len(parts), partials, bias):
             launch_wgrad(draft, self.tiling, part, self.is_transposed)
         draft.sum(self._as_filters(partials, task.w, k, c), task.w)

@@ -13,10 +13,11 @@ struct FilterGradient {
   int64_t is_paired;  // adjacent channels can be stored at once
 };
 
-// The sums of dY, by partition, by tile of those that have the same channels, and by channel.
+// The sums of the first `count` rows or columns of dY's side of the GEMM: by partition, by tile of
+// those that have the same ones, and by row or column.
 struct BiasPartials {
   float* data;  // null if they are not wanted
-  int64_t is_along_columns, tiles;
+  int64_t is_along_columns, tiles, count;
 };
 
 // If `filter` has data, a tile has the whole sum and is rounded and stored there. Otherwise each

@@ -49,7 +49,7 @@ class _Dequantizing(EpilogueSpec):
 class Int8Fp8GemmSpec(_Dequantizing, ImplicitGemmSpec):
     """On `mma.sync`."""
 
-    interface = 5
+    interface = 6
     stores_from_registers = True
 
     @property

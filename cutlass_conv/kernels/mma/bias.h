@@ -1,37 +1,55 @@
-// The bias gradient of wgrad on tensor cores. A is dY with its channels for rows, so a warp that
-// has a fragment of it in registers can sum those rows as well.
+// The bias gradient, from the mainloop of wgrad. dY is A, with its channels for rows, or in a
+// transposed layer B, with its taps and channels for columns. A "line" is such a row or column.
+// The warp-level products here go on from their accumulators with the sums of their lines.
 #pragma once
 
 #include "common/arguments.h"
 #include "cutlass/conv/threadblock/implicit_gemm_multistage.h"
+#include "cutlass/conv/threadblock/implicit_gemm_pipelined.h"
 
 namespace cutlass_conv {
 
-// A warp-level product whose accumulators go on with two row sums for each 16 rows, and last the
-// bits that say which of those this warp takes. 16-bit rows are multiplied with ones. In TF32 that
-// would round them, so they are added first, and each lane of four then has a part of the sum.
-template <class Product>
-struct SummingRows : Product {
+// The sums of the first `count` lines, by partition and by group.
+struct LineSums {
+  void* data;  // null if they are not wanted
+  int64_t is_of_b, count;
+};
+
+// On tensor cores there are two sums for each 16 lines, and last the bits that say which of those
+// this warp takes. 16-bit lines are multiplied with ones. In TF32 that would round them, so they
+// are added first, and each lane of four then has a part of the sum.
+template <class Product, bool kIsOfB>
+struct SummingFragments : Product {
   using Arch = typename Product::ArchMmaOperator;
   using Products = typename Product::FragmentC;
-  static constexpr int kDown = Product::MmaIterations::kRow, kFirst = Products::kElements;
+  static constexpr int kLines = kIsOfB ? Product::Shape::kN : Product::Shape::kM;
+  static constexpr int kParts = kLines / 16, kFirst = Products::kElements;
   static constexpr bool kIsTf32 = sizeof(typename Product::ElementA) == 4;
-  using FragmentC = cutlass::Array<float, kFirst + 2 * kDown + 1>;
+  using FragmentC = cutlass::Array<float, kFirst + 2 * kParts + 1>;
 
-  struct TransformedFragmentA {
-    typename Product::TransformedFragmentA converted;
-    float rows[2 * kDown];
+  using ConvertedA = typename Product::TransformedFragmentA;
+  struct WithLines : ConvertedA {
+    float lines[2 * kParts];
   };
+  using TransformedFragmentA = std::conditional_t<kIsTf32, WithLines, ConvertedA>;
+
+  // Which of a fragment's registers is number `i` of those that A would have for 16 of the lines.
+  // A's alternate between two sets of 8 lines, and B has one set after the other.
+  static constexpr int kRegisters = sizeof(typename Arch::FragmentA) / 4;
+  static constexpr CUTLASS_HOST_DEVICE int place(int part, int i) {
+    return part * kRegisters + (kIsOfB ? i % 2 * (kRegisters / 2) + i / 2 : i);
+  }
 
   CUTLASS_DEVICE void transform(TransformedFragmentA& to_a,
                                 typename Product::TransformedFragmentB& to_b,
                                 const typename Product::FragmentA& a,
                                 const typename Product::FragmentB& b) const {
-    Product::transform(to_a.converted, to_b, a, b);
+    Product::transform(to_a, to_b, a, b);
     if constexpr (kIsTf32) {
+      const float* all = kIsOfB ? reinterpret_cast<const float*>(&b) : a.data();
 #pragma unroll
-      for (int i = 0; i < 2 * kDown; ++i) {
-        to_a.rows[i] = a[i / 2 * 4 + i % 2] + a[i / 2 * 4 + i % 2 + 2];
+      for (int i = 0; i < 2 * kParts; ++i) {
+        to_a.lines[i] = all[place(i / 2, i % 2)] + all[place(i / 2, i % 2 + 2)];
       }
     }
   }
@@ -41,69 +59,173 @@ struct SummingRows : Product {
                                  const FragmentC& c) const {
     d = c;
     Products& products = reinterpret_cast<Products&>(d);
-    Product::operator()(products, a.converted, b, products);
+    Product::operator()(products, a, b, products);
 #pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-      float* sums = d.data() + kFirst + 2 * m;
+    for (int part = 0; part < kParts; ++part) {
+      float* sums = d.data() + kFirst + 2 * part;
       if constexpr (kIsTf32) {
-        sums[0] += a.rows[2 * m], sums[1] += a.rows[2 * m + 1];
-      } else if (takes(d, m)) {
+        sums[0] += a.lines[2 * part], sums[1] += a.lines[2 * part + 1];
+      } else if (takes(d, part)) {
+        const auto* all =
+            kIsOfB ? reinterpret_cast<const uint32_t*>(&b) : reinterpret_cast<const uint32_t*>(&a);
+        typename Arch::FragmentA lines;
+#pragma unroll
+        for (int i = 0; i < kRegisters; ++i) {
+          reinterpret_cast<uint32_t*>(&lines)[i] = all[place(part, i)];
+        }
         typename Arch::FragmentB ones;
         typename Arch::FragmentC own;
         ones.fill(typename Arch::ElementB(1)), own.clear();
-        this->mma(own, reinterpret_cast<const typename Arch::FragmentA*>(&a.converted)[m], ones,
-                  own);
+        this->mma(own, lines, ones, own);
         sums[0] += own[0], sums[1] += own[2];
       }
     }
   }
 
-  static CUTLASS_DEVICE bool takes(const FragmentC& sums, int m) {
-    return __float_as_int(sums[kFirst + 2 * kDown]) >> m & 1;
+  static CUTLASS_DEVICE bool takes(const FragmentC& sums, int part) {
+    return __float_as_int(sums[kFirst + 2 * kParts]) >> part & 1;
   }
 
-  // The `warps` along a row of tiles share its rows, and this is number `warp` of them.
+  // So many `warps` have the same lines, and this is number `warp` of them.
   static CUTLASS_DEVICE FragmentC start(int warp, int warps) {
     int bits = 0;
 #pragma unroll
-    for (int m = 0; m < kDown; ++m) bits |= (m % warps == warp) << m;
+    for (int part = 0; part < kParts; ++part) bits |= (part % warps == warp) << part;
     FragmentC sums;
     sums.clear();
-    sums[kFirst + 2 * kDown] = __int_as_float(bits);
+    sums[kFirst + 2 * kParts] = __int_as_float(bits);
     return sums;
   }
 
-  // `to` is for the warp's first row, and `rows` exist from there on.
-  static CUTLASS_DEVICE void write(const FragmentC& sums, float* to, int rows) {
+  // `to` is for the warp's first line, and so many `lines` exist from there on.
+  static CUTLASS_DEVICE void write(const FragmentC& sums, float* to, int lines) {
 #pragma unroll
-    for (int i = 0; i < 2 * kDown; ++i) {
+    for (int i = 0; i < 2 * kParts; ++i) {
       float total = sums[kFirst + i];
       if constexpr (kIsTf32) {
         total += __shfl_xor_sync(~0u, total, 1);
         total += __shfl_xor_sync(~0u, total, 2);
       }
-      const int row = 8 * i + threadIdx.x % 32 / 4;
-      if (takes(sums, i / 2) && threadIdx.x % 4 == 0 && row < rows) to[row] = total;
+      const int line = 8 * i + threadIdx.x % 32 / 4;
+      if (takes(sums, i / 2) && threadIdx.x % 4 == 0 && line < lines) to[line] = total;
     }
   }
 };
 
-// A mainloop with `SummingRows` for its warp-level product.
-template <class Mma>
-struct WithRowSums;
+// On CUDA cores several lanes hold each line, and would all add it. So each lane reads every 32nd
+// line from shared memory once more, where the lines are adjacent for both operands.
+template <class Iterator, int kLines, bool kIsOfB>
+class ReadingByLane : public Iterator {
+  const typename Iterator::Element* own_;
+  int pitch_;
 
-template <class Policy>
-struct RowSumsPolicy : Policy {
-  using Operator = SummingRows<typename Policy::Operator>;
+ public:
+  static constexpr int kEach = (kLines + 31) / 32;
+  struct Fragment : Iterator::Fragment {
+    typename Iterator::Element lines[kEach];
+  };
+
+  CUTLASS_DEVICE ReadingByLane(typename Iterator::TensorRef ref, int lane)
+      : Iterator(ref, lane), own_(ref.data() + lane % kLines), pitch_(ref.stride(0)) {}
+
+  CUTLASS_DEVICE void add_tile_offset(const cutlass::MatrixCoord& by) {
+    Iterator::add_tile_offset(by);
+    own_ += by[kIsOfB] * kLines + by[!kIsOfB] * pitch_;
+  }
+
+  CUTLASS_DEVICE void operator++() { Iterator::operator++(), own_ += pitch_; }
+
+  CUTLASS_DEVICE void load(Fragment& fragment) const {
+    Iterator::load(fragment);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) fragment.lines[i] = own_[32 * i];
+  }
 };
 
+// It has the members of `SummingFragments`. The last accumulator says whether this warp writes.
+template <class Product, bool kIsOfB>
+struct SummingByLane : Product {
+  using Products = typename Product::FragmentC;
+  using Sum = typename Product::ElementC;
+  static constexpr int kLines = kIsOfB ? Product::Shape::kN : Product::Shape::kM;
+  static constexpr int kParts = 1, kFirst = Products::kElements;
+  using Reader = ReadingByLane<
+      std::conditional_t<kIsOfB, typename Product::IteratorB, typename Product::IteratorA>, kLines,
+      kIsOfB>;
+  using IteratorA = std::conditional_t<kIsOfB, typename Product::IteratorA, Reader>;
+  using IteratorB = std::conditional_t<kIsOfB, Reader, typename Product::IteratorB>;
+  using FragmentA = typename IteratorA::Fragment;
+  using FragmentB = typename IteratorB::Fragment;
+  using FragmentC = cutlass::Array<Sum, kFirst + Reader::kEach + 1>;
+  using TransformedFragmentA = FragmentA;
+  using TransformedFragmentB = FragmentB;
+
+  CUTLASS_DEVICE void transform(FragmentA& to_a, FragmentB& to_b, const FragmentA& a,
+                                const FragmentB& b) const {
+    to_a = a, to_b = b;
+  }
+
+  CUTLASS_DEVICE void operator()(FragmentC& d, const FragmentA& a, const FragmentB& b,
+                                 const FragmentC& c) const {
+    d = c;
+    Products& products = reinterpret_cast<Products&>(d);
+    Product::operator()(products, a, b, products);
+#pragma unroll
+    for (int i = 0; i < Reader::kEach; ++i) {
+      if constexpr (kIsOfB) {
+        d[kFirst + i] += b.lines[i];
+      } else {
+        d[kFirst + i] += a.lines[i];
+      }
+    }
+  }
+
+  static CUTLASS_DEVICE FragmentC start(int warp, int) {
+    FragmentC sums;
+    sums.clear();
+    sums[kFirst + Reader::kEach] = warp == 0;
+    return sums;
+  }
+
+  static CUTLASS_DEVICE void write(const FragmentC& sums, Sum* to, int lines) {
+#pragma unroll
+    for (int i = 0; i < Reader::kEach; ++i) {
+      const int line = 32 * i + threadIdx.x % 32;
+      if (sums[kFirst + Reader::kEach] && line < min(lines, kLines)) to[line] = sums[kFirst + i];
+    }
+  }
+};
+
+template <class Policy, bool kIsOfB>
+struct LineSumsPolicy : Policy {
+  using Product = typename Policy::Operator;
+  using Operator = std::conditional_t<
+      std::is_same_v<typename Product::OperatorClass, cutlass::arch::OpClassSimt>,
+      SummingByLane<Product, kIsOfB>, SummingFragments<Product, kIsOfB>>;
+};
+
+// A mainloop with one of those for its warp-level product.
+template <class Mma, bool kIsOfB>
+struct WithLineSums;
+
 template <class Shape, class A, class SharedA, cutlass::arch::CacheOperation::Kind kCacheA, class B,
-          class SharedB, cutlass::arch::CacheOperation::Kind kCacheB, class Policy, int kStages>
-struct WithRowSums<cutlass::conv::threadblock::ImplicitGemmMultistage<
-    Shape, A, SharedA, kCacheA, B, SharedB, kCacheB, Policy, kStages>> {
+          class SharedB, cutlass::arch::CacheOperation::Kind kCacheB, class Policy, int kStages,
+          bool kIsOfB>
+struct WithLineSums<cutlass::conv::threadblock::ImplicitGemmMultistage<
+                        Shape, A, SharedA, kCacheA, B, SharedB, kCacheB, Policy, kStages>,
+                    kIsOfB> {
+  using Type = cutlass::conv::threadblock::ImplicitGemmMultistage<
+      Shape, A, SharedA, kCacheA, B, SharedB, kCacheB, LineSumsPolicy<Policy, kIsOfB>, kStages>;
+};
+
+template <class Shape, class A, class SharedA, class B, class SharedB, class Sum, class Layout,
+          class Policy, class... Rest, bool kIsOfB>
+struct WithLineSums<cutlass::conv::threadblock::ImplicitGemmPipelined<Shape, A, SharedA, B, SharedB,
+                                                                      Sum, Layout, Policy, Rest...>,
+                    kIsOfB> {
   using Type =
-      cutlass::conv::threadblock::ImplicitGemmMultistage<Shape, A, SharedA, kCacheA, B, SharedB,
-                                                         kCacheB, RowSumsPolicy<Policy>, kStages>;
+      cutlass::conv::threadblock::ImplicitGemmPipelined<Shape, A, SharedA, B, SharedB, Sum, Layout,
+                                                        LineSumsPolicy<Policy, kIsOfB>, Rest...>;
 };
 
 }  // namespace cutlass_conv

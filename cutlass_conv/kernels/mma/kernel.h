@@ -30,7 +30,7 @@ struct GemmArguments {
   Divisor tiles_n, groups, partitions;
   int64_t iterations;  // of the mainloop, for each tap in a strided dgrad
   GemmOutput output;
-  float* bias;  // in wgrad, if not null: the sums of dY, by partition and channel
+  LineSums bias;  // in wgrad
   Epilogue epilogue;
 };
 
@@ -47,16 +47,14 @@ struct ImplicitGemm {
   using Problem = typename IteratorA::ConvProblemSize;
 
   static constexpr int kThreads = Stock::kThreadCount, kRank = IteratorA::kConvDim;
-  static constexpr int kWarpRows = Tile::kM / Mma::WarpCount::kM;
   static constexpr bool kIsWgrad = Stock::kConvolutionalOperator == Operator::kWgrad;
   static constexpr bool kIsStridedDgrad =
       kRank == 2 && Stock::kConvolutionalOperator == Operator::kDgrad &&
       Stock::kStrideSupport == cutlass::conv::StrideSupport::kStrided;
   static constexpr bool kUsesTensorCores =
       std::is_same_v<typename Stock::OperatorClass, cutlass::arch::OpClassTensorOp>;
-  // As `ImplicitGemmSpec` has these two.
+  // As `ImplicitGemmSpec` has it.
   static constexpr bool kWritesPlanar = Functor::kIsGeneral && !kIsStridedDgrad && kUsesTensorCores;
-  static constexpr bool kMaySumBias = kIsWgrad && kUsesTensorCores && Mma::kStages > 2;
 
   struct Params {
     Arguments args;
@@ -140,25 +138,48 @@ struct ImplicitGemm {
     return block;
   }
 
-  // A mainloop of its own, so that a block with no share in the bias runs CUTLASS's as it is.
-  static CUTLASS_DEVICE void multiply_and_sum_bias(const Params& params, IteratorA a, IteratorB b,
-                                                   typename Mma::FragmentC& sums, int warp) {
-    using Loop = typename WithRowSums<Mma>::Type;
+  // Of the warps that have the same lines of dY, the first few share the summing of them.
+  template <bool kIsOfB>
+  struct Bias {
+    using Loop = typename WithLineSums<Mma, kIsOfB>::Type;
     using Product = typename Loop::Operator;
     using Warps = typename Mma::WarpCount;
-    const Arguments& args = params.args;
-    auto both = Product::start(locate(params).column / Tile::kN * Warps::kN + warp / Warps::kM,
-                               int(args.tiles_n.value) * Warps::kN);
-    Loop loop(*dynamic_shared<typename Loop::SharedStorage>(), threadIdx.x, warp, threadIdx.x % 32);
-    loop(args.iterations, both, a, b, both);
-#pragma unroll
-    for (int i = 0; i < Product::kFirst; ++i) sums[i] = both[i];
+    static constexpr int kAlike = kIsOfB ? Warps::kM : Warps::kN;  // in one block
 
-    const Block block = locate(params);
-    const int row = block.row + warp % Warps::kM * kWarpRows;
-    const int group = block.partition * int(args.groups.value) + block.group;
-    Product::write(both, args.bias + group * args.k + row, int(args.k) - row);
-  }
+    static CUTLASS_DEVICE int first_line(Block block) { return kIsOfB ? block.column : block.row; }
+
+    static CUTLASS_DEVICE int first_warp(Block block) {
+      return (kIsOfB ? block.row / Tile::kM : block.column / Tile::kN) * kAlike;
+    }
+
+    static CUTLASS_DEVICE bool has_share(const Params& params) {
+      const LineSums& bias = params.args.bias;
+      const Block block = locate(params);
+      return bias.data && bias.is_of_b == kIsOfB && first_warp(block) < Product::kParts &&
+             first_line(block) < int(bias.count);
+    }
+
+    // A mainloop of its own, so that a block with no share runs CUTLASS's as it is.
+    static CUTLASS_DEVICE void multiply_and_sum(const Params& params, IteratorA a, IteratorB b,
+                                                typename Mma::FragmentC& sums, int warp) {
+      const Arguments& args = params.args;
+      const int down = warp % Warps::kM, across = warp / Warps::kM;
+      const int tiles = kIsOfB ? (int(args.k) + Tile::kM - 1) / Tile::kM : int(args.tiles_n.value);
+      auto both =
+          Product::start(first_warp(locate(params)) + (kIsOfB ? down : across), tiles * kAlike);
+      Loop loop(*dynamic_shared<typename Loop::SharedStorage>(), threadIdx.x, warp,
+                threadIdx.x % 32);
+      loop(args.iterations, both, a, b, both);
+#pragma unroll
+      for (int i = 0; i < Product::kFirst; ++i) sums[i] = both[i];
+
+      const Block block = locate(params);
+      const int line = first_line(block) + (kIsOfB ? across : down) * Product::kLines;
+      const int group = block.partition * int(args.groups.value) + block.group;
+      auto* to = static_cast<typename Product::ElementC*>(args.bias.data) + group * args.bias.count;
+      Product::write(both, to + line, int(args.bias.count) - line);
+    }
+  };
 
   static CUTLASS_DEVICE void run(const Params& params) {
     const Arguments& args = params.args;
@@ -169,9 +190,12 @@ struct ImplicitGemm {
     typename Mma::FragmentC sums;
     sums.clear();
     auto multiply = [&](int iterations, IteratorA iterator_a, IteratorB iterator_b) {
-      if constexpr (kMaySumBias) {
-        if (args.bias && locate(params).column / Tile::kN * Mma::WarpCount::kN < kWarpRows / 16) {
-          return multiply_and_sum_bias(params, iterator_a, iterator_b, sums, warp);
+      if constexpr (kIsWgrad) {
+        if (Bias<false>::has_share(params)) {
+          return Bias<false>::multiply_and_sum(params, iterator_a, iterator_b, sums, warp);
+        }
+        if (Bias<true>::has_share(params)) {
+          return Bias<true>::multiply_and_sum(params, iterator_a, iterator_b, sums, warp);
         }
       }
       Mma mma(shared.main_loop, thread, warp, lane);

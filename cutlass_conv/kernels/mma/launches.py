@@ -113,7 +113,7 @@ def _has_aligned_groups(view: View, groups: int, elements: int) -> bool:
 
 def wgrad_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Launch:
     """`task.w` has the partial sums: a filter for each split-K partition. So has the bias."""
-    problem, partitions = task.problem, task.w.shape[0]
+    problem, partitions, bias = task.problem, task.w.shape[0], task.bias_gradient
     k, width = problem.k_per_group, problem.taps * problem.c_per_group
     iterations = ceil_div(problem.output_pixels, partitions * kernel.tile.k)
     fields = {
@@ -123,7 +123,12 @@ def wgrad_launch(kernel: ImplicitGemmSpec, task: Task, info: DeviceInfo) -> Laun
         "b_group": problem.c_per_group,
         "partitions": partitions,
         "iterations": iterations,
-        "bias": task.bias_gradient and task.bias_gradient.written(),
+        "bias": bias
+        and {
+            "data": bias.written(),
+            "is_of_b": task.sums_x,
+            "count": bias.shape[1] // problem.groups,
+        },
         "output": {
             "tensor": tensor(task.w.written(), n=width),
             "images": k,

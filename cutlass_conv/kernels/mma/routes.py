@@ -20,6 +20,7 @@ from cutlass_conv.kernels.mma.spec import (
 from cutlass_conv.kernels.mma.work import GemmWork
 from cutlass_conv.kernels.movement.launches import filter_sum_rank
 from cutlass_conv.planning import planar, staging
+from cutlass_conv.planning.bias import bias_partials
 from cutlass_conv.planning.flattening import flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS, groups_per_tile
 from cutlass_conv.planning.plan import Declined, Draft, Route, last_resort
@@ -223,9 +224,8 @@ class GemmRoute(Route):
         splits = min(most, _splits(self.kernel, self.waves, tiles, parts[0].problem, draft.info))
         shape = (len(parts) * splits, problem.k, *task.w.shape[1:-1], problem.c_per_group)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        bias = None
-        if self.kernel.may_sum_bias:
-            bias = draft.bias_partials(task, shape[0], problem.k, groups)
+        pitch = problem.c_per_group if task.sums_x else problem.k_per_group
+        bias = bias_partials(draft, task, shape[0], pitch, groups)
         for part in with_partials(parts, [splits] * len(parts), partials, bias):
             with staging.close_frames(draft, part) as ready:
                 draft.launch(self.kernel, *wgrad_launch(self.kernel, ready, draft.info))

@@ -64,7 +64,7 @@ class ImplicitGemmSpec(EpilogueSpec):
     family = "mma"
     may_measure = True
     stores_from_registers = False  # or else its sums pass through shared memory
-    interface = 4
+    interface = 5
     has_host_side = True
     build_seconds = 10
     build_bytes = 2**30
@@ -76,10 +76,6 @@ class ImplicitGemmSpec(EpilogueSpec):
     @cached_property
     def may_write_planes(self) -> bool:
         return self.uses_tensor_cores and self.functor is None and not self.strided
-
-    @property
-    def may_sum_bias(self) -> bool:
-        return self.uses_tensor_cores and self.stages > 2
 
     @property
     def has_flat_taps(self) -> bool:

@@ -15,6 +15,7 @@ from cutlass_conv.kernels.hopper.tiling import epilogue_traffic
 from cutlass_conv.kernels.stem.patches import CELL_BYTES, WARPS, Patches
 from cutlass_conv.kernels.stem.spec import SUBTILE_BYTES, StemSpec, stem_kernels
 from cutlass_conv.planning import cost, planar, staging
+from cutlass_conv.planning.bias import bias_partials
 from cutlass_conv.planning.flattening import can_flatten, flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.plan import Declined, Draft, Fields, Route
@@ -155,7 +156,8 @@ class StemWgradRoute(StemRoute):
         counts = [min(most, one.count) for one in patches]
         shape = (sum(counts), *w.shape[1:], k)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        for part in with_partials(parts, counts, partials, draft.bias_partials(task, shape[0], k)):
+        bias = None if task.sums_x else bias_partials(draft, task, shape[0], k)
+        for part in with_partials(parts, counts, partials, bias):
             self._launch(draft, part)
         partition, *strides, _ = partials.strides
         draft.sum(partials.restrided((shape[0], *w.shape), (partition, 1, *strides)), w)
