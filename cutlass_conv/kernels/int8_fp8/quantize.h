@@ -1,6 +1,6 @@
 // Turns an activation of any layout into packed channels-last bytes, with each group's channels
-// padded by zeros. A thread makes one run of channels of one pixel, so the transposition is in
-// registers.
+// padded by the code of zero. A thread makes one run of channels of one pixel, so the transposition
+// is in registers.
 #pragma once
 
 #include "common/codes.h"
@@ -15,7 +15,7 @@ struct Quantize {
     Tensor from;
     int64_t channel_stride;
     FloatType type;
-    const float* scale;
+    const float *scale, *offset;  // the latter is subtracted first, if it is not null
     uint32_t* to;
     int64_t pixels, channels;  // the latter in one group, before padding
     Divisor frames, rows, columns;
@@ -44,10 +44,12 @@ struct Quantize {
       }
     }
 
-    const float factor = __frcp_rn(*p.scale);
+    const float factor = __frcp_rn(*p.scale), offset = p.offset ? *p.offset : 0;
     float values[kRun];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = float(loaded[i / kVector].at[i % kVector]) * factor;
+    for (int i = 0; i < kRun; ++i) {
+      values[i] = (float(loaded[i / kVector].at[i % kVector]) - offset) * factor;
+    }
     reinterpret_cast<Run<Code, kRun>*>(p.to)[to] = stored_run<Code, kRun>(values);
   }
 

@@ -14,7 +14,7 @@ from cutlass_conv.problem import Problem, ceil_div, round_up
 _PLANAR_LANES_LOG2 = 4
 _LOAD_BYTES = 16
 # Instructions, rounded from the machine code: a thread's, and those for each element that it loads.
-_THREAD, _IN_VECTORS, _SINGLY = 150, 7, 12
+_THREAD, _IN_VECTORS, _SINGLY = 150, 8, 13
 
 
 def run_of(packed: Problem) -> int:
@@ -22,8 +22,10 @@ def run_of(packed: Problem) -> int:
     return min(packed.c, packed.dtype.vector)
 
 
-def stage_codes(draft: Draft, x: View, scale: View | None, packed: Problem) -> View:
-    """Floats are divided by `scale` and rounded. Codes are copied only if they have to be."""
+def stage_codes(
+    draft: Draft, x: View, scale: View | None, offset: View | None, packed: Problem
+) -> View:
+    """Floats become (x - offset) / scale, rounded. Codes are copied only if they have to be."""
     kernel, run = QuantizeSpec(packed.dtype), run_of(packed)
     if x.dtype is packed.dtype:
         return staging.stage_activation(draft, x, run, packed.groups)
@@ -36,6 +38,7 @@ def stage_codes(draft: Draft, x: View, scale: View | None, packed: Problem) -> V
         "channel_stride": x.strides[-1],
         "type": x.dtype,
         "scale": scale.read(),
+        "offset": offset and offset.read(),
         "to": codes.written(),
         "pixels": packed.input_pixels,
         "channels": x.shape[-1] // packed.groups,

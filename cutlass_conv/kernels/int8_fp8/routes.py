@@ -56,6 +56,7 @@ class Quantized:
     """
 
     input_scale: View | None
+    input_offset: View | None = None
     key = "quantized"
 
 
@@ -96,7 +97,12 @@ def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[
         for tiling in tilings:
             estimate = partial(_estimate, tiling, staged, info)
             yield WgmmaRoute(kernel, tiling.cluster_size, tiling.splits_sum, estimate=estimate)
-    if is_stem and task.problem.rank == 2 and task.x.dtype.size > 1:
+    if (
+        is_stem
+        and task.problem.rank == 2
+        and task.x.dtype.size > 1
+        and not task.arithmetic.input_offset
+    ):
         yield StemRoute(CodeStemSpec(task.kind, problem.dtype))
     for gemm in _able(problem, info.arch):
         yield MmaRoute(gemm, estimate=last_resort if wgmmas else None)
@@ -133,7 +139,8 @@ class _Route(Route):
 
     def source(self, draft: Draft, task: Task, packed: Problem) -> View:
         assert isinstance(task.arithmetic, Quantized)
-        return stage_codes(draft, task.x, task.arithmetic.input_scale, packed)
+        own = task.arithmetic
+        return stage_codes(draft, task.x, own.input_scale, own.input_offset, packed)
 
     def most_bytes(self, draft: Draft) -> int:
         return draft.options.max_bytes

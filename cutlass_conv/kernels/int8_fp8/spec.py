@@ -133,7 +133,7 @@ class QuantizeSpec(KernelSpec):
     dtype: DType
 
     family = "int8_fp8"
-    interface = 5
+    interface = 6
     parameters = "int8_fp8/quantize.h", "Params"
 
     @property

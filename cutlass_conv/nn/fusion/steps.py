@@ -140,7 +140,7 @@ def convolve_codes(
     activation: tuple,
     pins: str,
 ) -> None:
-    """An int8 or fp8 layer. `scales` are the input's, and then each channel's scale and bias."""
+    """An int8 or fp8 layer. `scales` are the step's tensors from `input_scale` to its offset."""
     text, operands, constants = function
     tensors = input, codes, *scales, *operands, *_NONE[len(operands) :], *(*outs, None)[:2]
     settings = *geometry[:3], *geometry[4:], *activation, text, constants

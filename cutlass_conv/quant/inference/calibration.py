@@ -50,6 +50,7 @@ def calibrate(
     include: Callable[[str, nn.Module], bool] | None = None,
     input_range: str = "max",
     percentile: float | None = None,
+    asymmetric: bool = False,
     correct_bias: bool = False,
     quantize_skips: bool = True,
 ) -> nn.Module:
@@ -58,9 +59,12 @@ def calibrate(
     A batch is a tensor, a tuple or list that starts with the model's inputs, or a mapping of
     keyword arguments. `input_range` says which of the magnitudes that a layer meets in `batches`
     gets the largest code: the "max", a "percentile" of those that are not zero (by default 99.99),
-    or with "mse" the one that gives the least squared error. Larger inputs saturate. `correct_bias`
-    cancels what rounding the weights does to each channel's mean. `quantize_skips` lets `fuse` keep
-    skip connections in 8 bits too, which saves bytes and adds a rounding to each.
+    or with "mse" the one that gives the least squared error. Larger inputs saturate.
+
+    `asymmetric` gives an int8 layer that pads no zeros a zero point, so that after a ReLU it has
+    256 levels and not 128. `correct_bias` cancels what rounding the weights does to each channel's
+    mean. `quantize_skips` lets `fuse` keep skip connections in 8 bits too, which saves bytes and
+    adds a rounding to each.
 
     A layer that was trained at a precision keeps its input's and its weight's steps, where 8 bits
     hold them, and so does one whose input a `Quantizer` or an `output` stage has rounded. The other
@@ -75,6 +79,8 @@ def calibrate(
     _check(model, encoding)
     if input_range not in METHODS:
         raise ValueError(f"input_range must be one of {METHODS}, got {input_range!r}")
+    if asymmetric and dtype is not torch.int8:
+        raise ValueError(f"asymmetric=True needs dtype=torch.int8, got {dtype}")
     if percentile is None:
         percentile = _PERCENTILE
     elif input_range != "percentile":
@@ -106,6 +112,9 @@ def calibrate(
                 reach = seen[name].range_by(input_range, percentile, encoding)
                 step = max(steps[name], default=None)
                 made[layer] = _quantized(name, layer, seen[name].peak, reach, step, encoding)
+                if asymmetric and step is None and not isinstance(layer, QuantLayer):
+                    low, high = max(seen[name].low, -reach), min(seen[name].high, reach)
+                    made[layer].spread_codes(low, high)
                 if name in means and not isinstance(layer, QuantLayer):
                     cancel_shift(made[layer], layer.weight, means[name])
                 # A trained step may clip on purpose, and a reused layer's spans several tensors.

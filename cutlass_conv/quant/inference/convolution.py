@@ -1,9 +1,9 @@
-"""The operator `cutlass_conv::narrow_convolution`."""
+"""The operator `cutlass_conv::narrow_convolution`, and its forms with more arguments."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -48,7 +48,11 @@ _FP8_SUM_ERROR = 2**-8
 
 
 class OnCodes(Operator):
-    """An operator whose first tensors are the input, the packed weight, their scales and a bias."""
+    """An operator whose first tensors are the input, the packed weight, their scales and a bias.
+
+    An `input_offset` may follow, which is subtracted from a floating-point input before it is
+    rounded. The padding stays code 0.
+    """
 
     takes_codes = True
 
@@ -58,8 +62,9 @@ class OnCodes(Operator):
         weight = torch.empty(weight_shape(codes.shape, channels, call.groups), device="meta")
         shape = output_shape(input, weight, geometry_of(call))
         width = packing(channels, int(shape[1]), call.groups).padded
-        sizes = (*codes.shape[:-1], width), (), shape[1:2], shape[1:2]
-        for name, tensor, size in zip(call._fields[1:], call[1:], sizes, strict=False):
+        sizes = (*codes.shape[:-1], width), (), shape[1:2], shape[1:2], ()
+        given = zip(call._fields[1 : self.tensors], call[1:], sizes, strict=False)
+        for name, tensor, size in given:
             check_shape(name, tensor, size, weight)
             dtypes = tuple(STORED_AS) if name == "codes" else (torch.float32,)
             if tensor is not None and (tensor.dtype not in dtypes or tensor.device != input.device):
@@ -76,13 +81,15 @@ class OnCodes(Operator):
         problem = make_problem(size, weight, shape, geometry_of(call), encoding.kernel_type)
         w = view_of("weight", call._fields.index("codes"), call.codes.movedim(-1, 1))
         x, _, input_scale, scale, bias = (operand_view(call, name) for name in call._fields[:5])
-        epilogue = Epilogue(scale, bias)
-        return Task(Pass.FPROP, problem, x, w, y, epilogue, arithmetic=Quantized(input_scale))
+        offset = operand_view(call, "input_offset") if "input_offset" in call._fields else None
+        arithmetic = Quantized(input_scale, offset)
+        return Task(Pass.FPROP, problem, x, w, y, Epilogue(scale, bias), arithmetic=arithmetic)
 
     def dequantized(self, call: Call, dtype: torch.dtype) -> Tensor:
         """What that task gives, on PyTorch."""
         input, codes, input_scale, scale, bias = call[:5]
-        return convolve_in_torch(input, codes, input_scale, scale, bias, geometry_of(call), dtype)
+        tensors = input, codes, input_scale, scale, bias, getattr(call, "input_offset", None)
+        return convolve_in_torch(*tensors, geometry_of(call), dtype)
 
     def why_no_kernel(self, task: Task, arch: Arch) -> str | None:
         # Imitating the format in float64 would be far slower than the model that was quantized.
@@ -136,11 +143,20 @@ class Int8Fp8Convolution(OnCodes):
         return error, limit and limit + torch.finfo(found.dtype).eps
 
 
-class RangedConvolution(Int8Fp8Convolution):
+class OffsetConvolution(Int8Fp8Convolution):
+    """The same with an `input_offset`, for which exported programs of the first have no place."""
+
+    name = "offset_convolution"
+    schema = Int8Fp8Convolution.schema.replace("bias, ", "bias, Tensor? input_offset, ")
+
+
+class RangedConvolution(OffsetConvolution):
     """The same. It only carries what `NarrowConv.keep_range` noted into a graph, for `fuse`."""
 
     name = "ranged_convolution"
-    schema = Int8Fp8Convolution.schema.replace("bias, ", "bias, Tensor sum_range, str ranged_at, ")
+    schema = OffsetConvolution.schema.replace(
+        "offset, ", "offset, Tensor sum_range, str ranged_at, "
+    )
 
 
 def weight_shape(codes: Sequence[int], channels: int, groups: int) -> tuple[int, ...]:
@@ -170,13 +186,16 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
     return _BACKWARD(grad, ctx.input_size), *[None] * ctx.others
 
 
-INT8_FP8 = Int8Fp8Convolution().op
-register_autocast(INT8_FP8, lambda input, *rest: autocast(input) + rest)
-narrow_convolution = differentiable(INT8_FP8, _save, _backward, _refuse)
-RANGED = RangedConvolution().op
+def _for_inference(op: Any) -> Callable[..., Tensor]:
+    register_autocast(op, lambda input, *rest: autocast(input) + rest)
+    return differentiable(op, _save, _backward, _refuse)
 
 
-@register_flop_formula([INT8_FP8.overloadpacket, RANGED.overloadpacket])
+INT8_FP8, OFFSET, RANGED = Int8Fp8Convolution().op, OffsetConvolution().op, RangedConvolution().op
+narrow_convolution, offset_convolution = _for_inference(INT8_FP8), _for_inference(OFFSET)
+
+
+@register_flop_formula([op.overloadpacket for op in (INT8_FP8, OFFSET, RANGED)])
 def _flops(_: Any, codes: Sequence[int], *rest: Any, out_shape: Sequence[int]) -> int:
     groups, channels = rest[-4:-2]
     return pass_flops(weight_shape(codes, channels, groups), out_shape)

@@ -82,6 +82,7 @@ def convolve_in_torch(
     input_scale: Tensor | None,
     weight_scale: Tensor,
     bias: Tensor | None,
+    input_offset: Tensor | None,
     geometry: Geometry,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -93,6 +94,7 @@ def convolve_in_torch(
     per_channel, results = (-1, *[1] * (input.dim() - 2)), []
     for images in input.split(max(1, _UNFOLDED_ELEMENTS // max(1, unfolded))):
         if input_scale is not None and images.dtype is not encoding.dtype:
+            images = images if input_offset is None else images.float() - input_offset
             images = encoding.encode(images, input_scale)
         x, plain = as_aten_wants(encoding.decode(images).double(), geometry)
         sums = torch.ops.aten.convolution(x, weight, None, *plain)

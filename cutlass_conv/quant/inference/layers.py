@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from cutlass_conv.errors import UnsupportedError
+from cutlass_conv.ops.autograd import total
 from cutlass_conv.ops.context import with_pins
 from cutlass_conv.ops.geometry import empty_result, is_channels_last
 from cutlass_conv.ops.layers import ConvertedLayer, padded
 from cutlass_conv.ops.routing import autocast, is_exporting, is_exporting_to_onnx
 from cutlass_conv.pickling import Field, Versioned
 from cutlass_conv.problem import named_padding
-from cutlass_conv.quant.inference.convolution import RANGED, narrow_convolution
+from cutlass_conv.quant.inference.convolution import RANGED, narrow_convolution, offset_convolution
 from cutlass_conv.quant.inference.encoding import STORED_AS, encoding_of, pack, per_filter, unpack
 from cutlass_conv.quant.inference.read_only import FROZEN, read_only
 
 # The version of the `state_dict`: what the buffers mean, and how `codes` is packed.
 FORMAT_VERSION = 1
+_OPTIONAL = "input_limits", "input_offset", "offset_bias"  # a checkpoint says which a layer has
 
 
 class NarrowConv(Versioned, nn.Module):
@@ -34,8 +36,10 @@ class NarrowConv(Versioned, nn.Module):
     input_scale: Tensor
     bias: Tensor | None
     input_limits: Tensor | None  # where a trained format saturates, if the codes reach further
+    input_offset: Tensor | None  # the value that code 0 stands for, if it is not zero
+    offset_bias: Tensor | None  # what each filter makes of that value
     sum_range: Tensor | None  # the largest magnitude of a sum of codes, as `calibrate` saw them
-    _ranged_at: str | None = None  # the input scale then. As text, which Dynamo keeps constant
+    _ranged_at: str | None = None  # `_input_grid` then. Dynamo keeps text constant
     _pickled: ClassVar = {
         "ranged_at": Field("_ranged_at"),
         "border": Field("_border"),
@@ -87,15 +91,33 @@ class NarrowConv(Versioned, nn.Module):
         self.register_buffer("weight_scale", scale)
         self.register_buffer("input_scale", encoding.scale_for(peak))
         self.register_buffer("bias", bias)
-        self.register_buffer("input_limits", None)
+        for name in _OPTIONAL:
+            self.register_buffer(name, None)
         self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, device=weight.device))
         self.register_buffer("sum_range", None, persistent=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._buffers.setdefault("input_limits", None)
+        for name in _OPTIONAL:
+            self._buffers.setdefault(name, None)
         if "sum_range" not in self._buffers:
             self.register_buffer("sum_range", None, persistent=False)
+
+    def spread_codes(self, low: float, high: float) -> None:
+        """Spread all the codes over `low` to `high`, with one of them for zero, if that makes finer
+        steps. The kernels pad with code 0, so a layer that pads with zeros stays as it is."""
+        pads = self.padding_mode == "zeros" and any(self._border)
+        low, high, codes = min(low, 0), max(high, 0), torch.iinfo(self.codes.dtype)
+        steps = codes.max - codes.min
+        scale, below = min(
+            (max(-low / max(below, 1), high / max(steps - below, 1)), below)
+            for below in range(low < 0, steps + 1 - (high > 0))
+        )
+        if pads or not torch.finfo(torch.float32).tiny < scale < float(self.input_scale):
+            return
+        self.input_scale.fill_(scale)
+        self.input_offset = self.input_scale * -(codes.min + below)
+        self.offset_bias = self.codes.flatten(1).sum(1) * self.weight_scale * self.input_offset
 
     def keep_range(self, reach: Tensor) -> None:
         """Vouch that the input's codes span it, and for each channel's `reach` from its bias.
@@ -104,12 +126,17 @@ class NarrowConv(Versioned, nn.Module):
         """
         sums = reach / (self.input_scale * self.weight_scale)
         self.sum_range = sums.nan_to_num(0, 0, 0).max().clamp(min=1)
-        self._ranged_at = float(self.input_scale).hex()
+        self._ranged_at = self._input_grid()
 
     def drop_stale_range(self) -> None:
         """A loader that writes straight to the buffers leaves the range of another calibration."""
-        if not self.input_scale.is_meta and float(self.input_scale).hex() != self._ranged_at:
+        if not self.input_scale.is_meta and self._input_grid() != self._ranged_at:
             self.sum_range = None
+
+    def _input_grid(self) -> str:
+        """The input's scale and any offset, as text."""
+        both = self.input_scale, self.input_offset
+        return " ".join(float(one).hex() for one in both if one is not None)
 
     @property
     def weight(self) -> Tensor:
@@ -148,11 +175,16 @@ class NarrowConv(Versioned, nn.Module):
         if self.padding_mode != "zeros":
             input = padded(input, self._border, self.padding_mode)
             before = after = (0,) * rank
-        operator = narrow_convolution
-        tensors: list[Any] = [self.input_scale, self.weight_scale, self.bias]
+        bias = total(self.bias, self.offset_bias)
+        tensors: list[Any] = [self.input_scale, self.weight_scale, bias]
         may_fuse = torch.compiler.is_compiling() and not (torch.is_grad_enabled() or is_exporting())
         if may_fuse and self.sum_range is not None:
-            operator, tensors = RANGED, [*tensors, self.sum_range, self._ranged_at]
+            operator = RANGED
+            tensors += self.input_offset, self.sum_range, self._ranged_at
+        elif self.input_offset is not None:
+            operator, tensors = offset_convolution, [*tensors, self.input_offset]
+        else:
+            operator = narrow_convolution
         return operator(
             input,
             self.codes,
@@ -224,13 +256,20 @@ class NarrowConv(Versioned, nn.Module):
             )
         else:
             if f"{prefix}codes" in state_dict:
-                has_limits = f"{prefix}input_limits" in state_dict
-                self.input_limits = self.input_scale.new_empty(2) if has_limits else None
+                self._make_room(lambda name: prefix + name in state_dict)
             super()._load_from_state_dict(state_dict, prefix, *args)
             if f"{prefix}codes" in state_dict:
                 self._ranged_at, peak = metadata.get("sum_range", (None, None))
                 self.sum_range = peak and self.weight_scale.new_tensor(peak)
                 self.drop_stale_range()
+
+    def _make_room(self, is_given: Callable[[str], bool]) -> None:
+        """For the optional buffers that a checkpoint has. The two of an offset go together."""
+        has_offset = is_given("input_offset") or is_given("offset_bias")
+        wanted = is_given("input_limits"), has_offset, has_offset
+        for name, shape, has in zip(_OPTIONAL, ([2], [], [self.out_channels]), wanted, strict=True):
+            if has != (getattr(self, name) is not None):
+                setattr(self, name, self.input_scale.new_zeros(shape) if has else None)
 
     def _other_shape(self, codes: Tensor | None, metadata: dict, prefix: str) -> str | None:
         """A description of the checkpoint's layer if it differs from this one, else None.

@@ -17,15 +17,19 @@ _TRIES_PER_OCTAVE, _OCTAVES = 32, 12
 
 
 class Magnitudes:
-    """Those of all the values that were added. Without a histogram it knows only the largest."""
+    """Those of all the values that were added. Without a histogram it knows only the extremes."""
 
     def __init__(self, has_histogram: bool) -> None:
-        self.peak = 0.0
+        self.low = self.high = 0.0
         self.is_reused = False  # whether one batch gave the layer several inputs
         self._counts = torch.zeros(_BINS * has_histogram, dtype=torch.int64, device="cpu")
 
-    def add(self, values: Tensor, peak: float) -> None:
-        self.peak = max(self.peak, peak)
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def add(self, values: Tensor, low: float, high: float) -> None:
+        self.low, self.high = min(self.low, low), max(self.high, high)
         if len(self._counts):
             bins = values.float().abs().view(torch.int32).flatten() >> _DROPPED_BITS
             self._counts += torch.bincount(bins, minlength=_BINS).cpu()

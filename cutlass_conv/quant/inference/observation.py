@@ -44,13 +44,13 @@ def input_magnitudes(
     count, last_batch = 0, dict[str, int]()
 
     def observe(name: str, input: Tensor) -> None:
-        peak = float(input.abs().max())
-        if not math.isfinite(peak):
+        low, high = map(float, input.aminmax())
+        if not (math.isfinite(low) and math.isfinite(high)):
             raise ValueError(
                 f"the input of layer {name!r} holds NaN or infinity in batch {count}, so it "
                 "has no scale: check the data, and that the model does not overflow its dtype"
             )
-        seen[name].add(input, peak)
+        seen[name].add(input, low, high)
         seen[name].is_reused |= last_batch.get(name) == count
         last_batch[name] = count
 

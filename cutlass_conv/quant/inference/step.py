@@ -31,16 +31,16 @@ class QuantizedConvolutionStep(OnCodes, step.Step):
     own. An input of the weight's 8-bit type is already codes, and needs no `input_scale`. It is
     read in place if it is channels-last, with a multiple of 16 channels in each packed group.
 
-    `input_scale` has no dimensions, `scale` and `bias` have a value for each output channel, and
-    all three are fp32. `extra_padding` is what the end of each axis has beyond `padding`. Each
-    operand and each out may be fp16, bf16, fp32, int8 or fp8, as `Step` describes.
+    `input_scale` and `input_offset` have no dimensions, `scale` and `bias` have a value for each
+    output channel, and all are fp32. `extra_padding` is what the end of each axis has beyond
+    `padding`. Each operand and each out may be fp16, bf16, fp32, int8 or fp8, as `Step` describes.
     """
 
     name = "quantized_convolution_step"
     schema = (
         "(Tensor input, Tensor codes, Tensor? input_scale, Tensor scale, Tensor? bias, "
-        f"{step.OPERANDS}, {step.OUTS}, {WINDOW}, str activation, float negative_slope, "
-        f"{step.EXPRESSION}, str target) -> ()"
+        f"Tensor? input_offset, {step.OPERANDS}, {step.OUTS}, {WINDOW}, str activation, "
+        f"float negative_slope, {step.EXPRESSION}, str target) -> ()"
     )
     settings = "codes", "input_scale", "scale"
 

@@ -87,7 +87,8 @@ def _calls(spec: KernelSpec, device: torch.device) -> Iterator[tuple[Case, Call]
         # One convolution kernel will do for a quantization or a copy: that of the narrow layers.
         case = replace(_CASES[0], weight=(24, *_CASES[0].weight[1:]))
         for like in _FLOATS if spec.family == "int8_fp8" else [(encoding.dtype, False)]:
-            yield case, _plain(case, encoding, device, like, _FLOATS[0])
+            yield case, (call := _plain(case, encoding, device, like, _FLOATS[0]))
+            yield case, call._replace(input_offset=torch.tensor(1.5, device=device))
     elif spec.functor:
         yield from ((case, _residual_block(case, encoding, device)) for case in _CASES)
     else:

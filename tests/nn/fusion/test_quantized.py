@@ -23,6 +23,7 @@ from tests.nn.fusion.support import Net, assert_same, left, steps, with_statisti
 INT8, FP8 = torch.int8, torch.float8_e4m3fn
 LARGEST = {INT8: 127, FP8: 448}
 STEP = 1 / 16
+ACCURATE = {"asymmetric": True, "correct_bias": True}
 
 
 def layer(c, k, taps, dtype, step=STEP, **options):
@@ -126,11 +127,7 @@ def test_a_skip_connection_reads_the_codes_of_the_layer_beside_it(dtype):
     ("names", "step", "tensors"), [("c", STEP, 2), ("cd", 2 * STEP, 2), ("cd", STEP, 1)]
 )
 def test_layers_share_codes_only_if_calibrate_gave_them_one_scale(names, step, tensors):
-    def wiring(m, x):
-        y = m.first(x).relu()
-        return m.c(y), m.d(y)
-
-    model, x = network(wiring, d=layer(16, 16, 1, INT8, step)), photos()
+    model, x = network(read_twice, d=layer(16, 16, 1, INT8, step)), photos()
     fused = fuse(ranged(model, *names), x)
     assert_same(fused, model, x, tolerance=0)
     assert steps(fused)[0] == "relu" + " quantize" * tensors
@@ -154,6 +151,54 @@ def test_a_shortcut_stores_its_sums_in_the_range_that_calibrate_saw(dtype):
     assert torch.equal(fused(x), shortcut(model, x, skip))
     model.d.input_scale.data.mul_(2)  # which makes the range stale
     assert_same(fuse(model, x), model, x, tolerance=0)
+
+
+def unsigned(model, *names):
+    """With codes from zero up, at a quarter of the step."""
+    for name in names:
+        model.get_submodule(name).spread_codes(0, 255 * STEP / 4)
+    return model
+
+
+def padded_first(m, x):
+    return m.d(F.pad(m.first(x).relu(), (1, 2, 1, 0)))
+
+
+def read_twice(m, x):
+    y = m.first(x).relu()
+    return m.c(y), m.d(y)
+
+
+@pytest.mark.parametrize("wiring", [chain, joined, unet, padded_first, read_twice])
+def test_zero_points_change_no_result(wiring):
+    model, x = unsigned(network(wiring), "d", "wide"), photos(2, 3, 6, 4)
+    assert_same(fuse(ranged(model, "c", "d"), x), model, x, tolerance=0)
+
+
+def test_skips_and_shortcuts_beside_a_zero_point():
+    def skip(m, y):
+        bias = m.d.bias.view(-1, 1, 1)
+        return m.norm(rounded(m.d(y) - bias, INT8, 1 / 8) + bias)
+
+    def bottleneck(m, x, skip=lambda y: y):
+        y = m.first(x).relu()
+        return skip(y) + m.c(m.d(y))
+
+    model, x = unsigned(network(shortcut, last=layer(16, 16, 1, INT8)), "d", "last"), photos()
+    model.d.keep_range(torch.full((16,), 127 / 8))
+    assert torch.equal(fuse(model, x)(x), shortcut(model, x, skip))
+    model = ranged(unsigned(network(bottleneck), "d"), "d")
+    wanted = bottleneck(model, x, lambda y: (y * 4 / STEP).round().clamp(max=255) * STEP / 4)
+    assert torch.equal(fuse(model, torch.zeros_like(x))(x), wanted)
+
+
+def test_a_fused_model_follows_a_checkpoint_with_other_zero_points():
+    x, plain, other = photos(), network(read_twice), unsigned(network(read_twice), "d")
+    fused = fuse(copy.deepcopy(plain), x)
+    for saved in (other, plain):
+        fused(x)
+        fused.load_state_dict(saved.state_dict())
+        assert_same(fused, saved, x, tolerance=0)
 
 
 def test_a_shortcut_is_not_rounded_unless_the_total_is():
@@ -237,9 +282,10 @@ def test_a_fused_model_follows_a_checkpoint():
 
 
 @pytest.mark.slow
-def test_resnet_50_in_launches_and_bytes():
+@pytest.mark.parametrize("options", [{}, ACCURATE])
+def test_resnet_50_in_launches_and_bytes(options):
     model, x = zoo.named_model("resnet50").eval().half(), torch.randn(1, 3, 32, 32).half()
-    small = calibrate(copy.deepcopy(model).float(), [x]).half()
+    small = calibrate(copy.deepcopy(model).float(), [x], **options).half()
     batch = torch.empty(128, 3, 224, 224, dtype=torch.half)
     ours, floating = (cc.explain(fuse(one, x), batch, arch="sm_90") for one in (small, model))
     assert 53 < len(ours.launches) <= 58
@@ -279,17 +325,17 @@ def test_kernels_give_the_same(wiring, launches, arch, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("depth", "floating"), [(18, ()), (50, ("layer1.0",))])
-def test_a_pretrained_resnet_keeps_its_top_label(depth, floating):
-    """With its first block in int8 too, ResNet-50's label is a near tie."""
+@pytest.mark.parametrize(("depth", "options"), [(18, {}), (50, ACCURATE)])
+def test_a_pretrained_resnet_keeps_its_top_label(depth, options):
     model, why_random = zoo.pretrained_resnet(depth)
     if why_random:
         pytest.skip(why_random)
     photo = zoo.photo()
     mirrored = [photo.flip(3), photo.flip(2)]
-    small = calibrate(model.eval(), mirrored, include=lambda name, _: not name.startswith(floating))
+    small = calibrate(model.eval(), mirrored, **options)
     fused = fuse(small.half(), photo[..., :32, :32].half())
     with cc.simulate("sm_90"), cc.strict(), cc.trace() as ran, torch.no_grad():
         found = fused(photo.half())
     assert len(fused.report.fused) < len(ran.launches) <= len(fused.report.fused) + 5
     assert found.argmax() == model(photo).argmax()
+    assert found.float().softmax(1).max() > 1 / 3

@@ -25,7 +25,7 @@ from cutlass_conv.nn.fusion.engine.markers import Convolution
 from cutlass_conv.ops.context import pins_of
 from cutlass_conv.ops.convolution import BACKWARD, FORWARD
 from cutlass_conv.ops.operator import OPERATORS
-from cutlass_conv.quant.inference.convolution import INT8_FP8, RANGED
+from cutlass_conv.quant.inference.convolution import INT8_FP8, OFFSET, RANGED
 
 _MOST_GROWTH = 4  # of a filter that takes over an upsampling
 
@@ -45,7 +45,7 @@ def unify(graph: Graph) -> None:
 
 
 def unify_quantized(graph: Graph) -> None:
-    for node in graph.nodes(INT8_FP8, RANGED):
+    for node in graph.nodes(INT8_FP8, OFFSET, RANGED):
         call = OPERATORS[node.target].named(*node.args)
         is_ours = is_image(node) and is_image(call.input) and spec(node).dtype is not torch.float64
         if not (is_ours and graph.knows(math.prod(spec(node).shape))):
@@ -62,6 +62,8 @@ def unify_quantized(graph: Graph) -> None:
         marker = Convolution(call.input, weight, call.bias, *settings)._replace(
             scale=call.weight_scale, input_scale=call.input_scale, dtype=spec(node).dtype
         )
+        if node.target is not INT8_FP8:
+            marker = marker._replace(input_offset=call.input_offset)
         if node.target is RANGED:
             marker = marker._replace(sum_range=call.sum_range, ranged_at=call.ranged_at)
         graph.replace(node, markers.convolution, *marker)
@@ -116,7 +118,7 @@ def take_over_inputs(graph: Graph, is_frozen: bool) -> None:
         if node.args[1] in constants:
             _take_weight_norm(graph, node)
         node.meta |= {"took": (), "traced": Convolution(*node.args)}
-        while _take_padding(graph, node):
+        while Convolution(*node.args).input_offset is None and _take_padding(graph, node):
             node.meta["took"] = ("padding",)
         if len(node.args[0].users) == 1 and not Convolution(*node.args).is_quantized:
             _take_upsampling(graph, node)

@@ -152,7 +152,7 @@ class Emitter:
         call = Convolution(*node.args)
         why, last = None, ((head.activation, head.slope), call.pins)
         if call.is_quantized:
-            codes, scales = call.weight.args[0], (call.input_scale, *addends[:2])
+            codes, scales = call.weight.args[0], (call.input_scale, *addends[:2], call.input_offset)
             given = call.input, codes, scales, outs, function, call[3:9], *last
             step = self._graph.add(at, steps.convolve_codes, *given)
             if (size := spec(call.input).dtype.itemsize) > 1:

@@ -46,7 +46,8 @@ def head_of(group: Group, constants: set[fx.Node]) -> Head:
         last = head.members[-1]
         # A positive factor may as well come before these activations.
         is_scalable = head.activation in ("none", "relu", "leaky_relu")
-        if is_call(node, markers.quantize) and list(last.users) == [node] and is_scalable:
+        only_scales = is_call(node, markers.quantize) and node.args[3] is None
+        if only_scales and list(last.users) == [node] and is_scalable:
             head.inverse_scale = node.args[1]
             head.members.append(node)
             break

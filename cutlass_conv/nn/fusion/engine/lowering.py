@@ -72,6 +72,10 @@ def _normalize_backward(
     return tape.apply("fma", gradient, factor, tape.apply("fma", input - mean, slope, offset))
 
 
+def _quantize(tape: Any, input: Any, inverse: Any, dtype: torch.dtype, offset: Any = None) -> Any:
+    return (input if offset is None else input - offset) * inverse
+
+
 def _dequantize(tape: Any, codes: Any, scale: Any, dtype: torch.dtype, offset: Any = None) -> Any:
     return codes * scale if offset is None else tape.apply("fma", codes, scale, offset)
 
@@ -97,7 +101,7 @@ _RULES: dict[str, Rule] = {
     "group_norm": _group_norm,
     "normalize": _normalize,
     "normalize_backward": _normalize_backward,
-    "quantize": lambda tape, input, inverse_scale, dtype: input * inverse_scale,
+    "quantize": _quantize,
     "dequantize": _dequantize,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,

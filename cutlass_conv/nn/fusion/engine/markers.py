@@ -42,6 +42,7 @@ class Convolution(NamedTuple):
     scale: Any = None  # of each filter, which `weight` lacks
     # An int8 or fp8 layer has these, and packed codes as its weight. Its input may be codes too.
     input_scale: Any = None
+    input_offset: Any = None
     sum_range: Any = None
     ranged_at: Any = None
     dtype: Any = None  # of its result
@@ -55,7 +56,7 @@ def convolution(*args: Any) -> Tensor:
     call = Convolution(*args)
     if call.is_quantized:
         tensors = call.input, call.weight.movedim(1, -1), call.input_scale, call.scale, call.bias
-        return convolve_in_torch(*tensors, Geometry(*call[3:9]), call.dtype)
+        return convolve_in_torch(*tensors, call.input_offset, Geometry(*call[3:9]), call.dtype)
     input, geometry = as_aten_wants(call.input, Geometry(*call[3:9]))
     weight = call.weight
     if call.scale is not None:
@@ -123,8 +124,11 @@ def rms_norm(input: Tensor, gain: Any, eps: float) -> Tensor:
     return group_norm(input, torch.zeros_like(squares), squares, gain, None, eps)
 
 
-def quantize(input: Tensor, inverse_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return stored_as(input.float() * inverse_scale, dtype)
+def quantize(
+    input: Tensor, inverse_scale: Tensor, dtype: torch.dtype, offset: Any = None
+) -> Tensor:
+    values = input.float() if offset is None else input.float() - offset
+    return stored_as(values * inverse_scale, dtype)
 
 
 def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, offset: Any = None) -> Tensor:
@@ -137,14 +141,23 @@ def sums_to_codes(sum_range: Tensor, dtype: torch.dtype, channels: int) -> Tenso
     return encoding_of(dtype).scale_for(sum_range).reciprocal().repeat(channels)
 
 
+def undone_offset(weight: Tensor, input_offset: Tensor, factor: Tensor) -> Tensor:
+    """The bias that gives a layer with `factor` for its scales the results of an input that had no
+    offset subtracted, so that they lie round zero."""
+    return weight.flatten(1).sum(1) * factor * input_offset
+
+
 def codes_to_results(factor: Tensor, layer: tuple, affine: tuple, rank: int) -> Tensor:
     """A scale and an offset that undo `sums_to_codes`, and apply a layer's own scales and bias.
 
-    `affine` is the scale and the bias of a batch norm after it, or empty.
+    `layer` has those three, and any `undone_offset`. `affine` is the scale and the bias of a batch
+    norm after it, or empty.
     """
-    input_scale, weight_scale, bias = layer
+    input_scale, weight_scale, bias, undone = layer
     scale = input_scale * weight_scale / factor
     offset = torch.zeros_like(scale) if bias is None else bias
+    if undone is not None:
+        offset = offset - undone * weight_scale / factor
     if affine:
         gain, shift = (one.flatten() for one in affine)
         scale, offset = scale * gain, offset * gain + shift
@@ -226,5 +239,5 @@ ALL = (
     *(convolution, convolution_backward, interpolate, interpolate_backward),
     *(*NORMS, *SAMPLING, *MEASURING, moment, frozen_moments, of_groups, of_channels),
     *(argmax_pool, folded, packed, weight_norm_scale, over_upsampling),
-    *(quantize, dequantize, sums_to_codes, codes_to_results),
+    *(quantize, dequantize, sums_to_codes, undone_offset, codes_to_results),
 )

@@ -42,7 +42,8 @@ def keep_codes(graph: Graph) -> None:
     readers = defaultdict(list)
     for node in layers:
         call = Convolution(*node.args)  # a scale's value is known only where it has a range
-        readers[call.input, _encoding(node), call.ranged_at or call.input_scale].append(node)
+        grid = call.ranged_at or (call.input_scale, call.input_offset)
+        readers[call.input, _encoding(node), grid].append(node)
     made = []
     for (value, encoding, _), nodes in readers.items():
         is_launched = is_call(value, markers.convolution, *_MOVES, *markers.NORMS)
@@ -86,13 +87,14 @@ def _share_codes(
     """One tensor of codes for the layers that read `value`, and for its skip connections."""
     at, scales = value.next, [Convolution(*node.args).input_scale for node in layers]
     scale = reduce(lambda a, b: graph.add(at, aten.maximum.default, a, b, gives=spec(a)), scales)
-    codes = _quantized(graph, value, scale, encoding.dtype, at)
+    offset = Convolution(*layers[0].args).input_offset
+    codes = _quantized(graph, value, scale, encoding.dtype, at, offset)
     for node in layers:
         node.args = tuple(Convolution(*node.args)._replace(input=codes, input_scale=scale))
     others = [user for user in value.users if user is not codes]
     if _is_ranged(layers[0]) and all(_is_skip_connection(user, value, writable) for user in others):
         for add in others:
-            _add_from_codes(graph, add, value, codes, scale)
+            _add_from_codes(graph, add, value, codes, scale, offset)
     return codes
 
 
@@ -114,14 +116,18 @@ def _is_alike(a: fx.Node, b: fx.Node) -> bool:
     return bool(spec(a)) and spec(a)[1:] == spec(b)[1:] and same(spec(a).shape, spec(b).shape)
 
 
-def _quantized(graph: Graph, value: Any, scale: Any, dtype: torch.dtype, at: fx.Node) -> fx.Node:
+def _quantized(
+    graph: Graph, value: Any, scale: Any, dtype: torch.dtype, at: fx.Node, offset: Any = None
+) -> fx.Node:
     inverse = graph.add(at, aten.reciprocal.default, scale, gives=spec(scale))
-    return _rounded(graph, value, inverse, dtype, at)
+    return _rounded(graph, value, inverse, dtype, offset, at)
 
 
-def _rounded(graph: Graph, value: Any, inverse: Any, dtype: torch.dtype, at: fx.Node) -> fx.Node:
+def _rounded(
+    graph: Graph, value: Any, inverse: Any, dtype: torch.dtype, offset: Any, at: fx.Node
+) -> fx.Node:
     gives = CodeSpec(spec(value).shape, dtype, spec(value).device)
-    codes = graph.add(at, markers.quantize, value, inverse, dtype, gives=gives)
+    codes = graph.add(at, markers.quantize, value, inverse, dtype, offset, gives=gives)
     set_origin(codes, value)
     return codes
 
@@ -139,7 +145,7 @@ def _add_from_codes(
 
 def _quantize_before_moving(graph: Graph, codes: Any, writable: set[fx.Node]) -> None:
     """Pool, enlarge or join codes, in place of the wider values that they stand for."""
-    moved, inverse, dtype = codes.args
+    moved, inverse, dtype, offset = codes.args
     if not (is_call(moved, *_MOVES) and moved in writable and len(moved.users) == 1):
         return
     parts = list(filter(spec, moved.all_input_nodes))
@@ -147,7 +153,8 @@ def _quantize_before_moving(graph: Graph, codes: Any, writable: set[fx.Node]) ->
         return
     for part in parts:
         _move_before(inverse, part)
-        moved.replace_input_with(part, new := _rounded(graph, part, inverse, dtype, part.next))
+        new = _rounded(graph, part, inverse, dtype, offset, part.next)
+        moved.replace_input_with(part, new)
         _quantize_before_moving(graph, new, writable)
     moved.meta = {**moved.meta, "spec": spec(codes)}
     graph.forward(codes, moved)
@@ -175,11 +182,14 @@ def _quantize_shortcut(graph: Graph, add: Any) -> None:
     factor = graph.add(
         layer, markers.sums_to_codes, call.sum_range, dtype, channels, gives=spec(call.scale)
     )
-    layer.args = tuple(call._replace(scale=factor, bias=None))
+    undone = call.input_offset and graph.add(
+        layer, markers.undone_offset, call.weight, call.input_offset, factor, gives=spec(factor)
+    )
+    layer.args = tuple(call._replace(scale=factor, bias=undone))
     codes = _quantized(graph, layer, call.input_scale, dtype, at)
 
     affine = value.args[1:] if value is not layer else ()
-    scales = call.input_scale, call.scale, call.bias
+    scales = call.input_scale, call.scale, call.bias, undone
     both = graph.add(at, markers.codes_to_results, factor, scales, affine, own.rank)
     vector = Spec((channels, *[1] * (own.rank - 2)), torch.float32, own.device)
     scale, offset = (graph.add(at, aten.select.int, both, 0, i, gives=vector) for i in (0, 1))
