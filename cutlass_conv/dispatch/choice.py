@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby, islice
@@ -85,11 +85,18 @@ def _winners(request: Request, tuned: Records) -> tuple[str | None, ...]:
 
 @lru_cache(maxsize=256)
 def _choose(request: Request, info: DeviceInfo, tuned: Records, prebuilt: Prebuilt) -> Plan | str:
-    """That no kernel can be had is remembered too, since a fused step asks on every call."""
-    try:
-        return _search(request, info, _winners(request, tuned), prebuilt)[0]
-    except ToolchainError as error:
-        return str(error)
+    """The best plan at the request's own size.
+
+    That no kernel can be had is remembered too, since a fused step asks on every call.
+    """
+    draft = _draft(request, info, prebuilt)
+    for task, winner in zip(request.tasks, _winners(request, tuned), strict=True):
+        try:
+            draft, route, _ = _best(draft, task, winner, prebuilt)
+        except ToolchainError as error:
+            return str(error)
+        draft.close_stage(task.name, route, is_tuned=bool(winner) and route.name == winner)
+    return draft.finish()
 
 
 def _by_size_class(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Plan | None:
@@ -98,13 +105,13 @@ def _by_size_class(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Pl
     typical = [one for task in passes if (one := typical_task(task, info.sm_count))]
     if not typical or len(typical) < len(passes):
         return None
-    alike = Request(tuple(typical), request.slots, request.options, request.is_in_place)
-    if not (best := _typical_routes(alike, info, prebuilt)):
-        return None
-    routes, draft = iter(best), _draft(request, info, prebuilt)
+    alike, draft = iter(typical), _draft(request, info, prebuilt)
     for task in request.tasks:
-        remembered = next(routes) if isinstance(task, Task) else None
-        if (route := remembered and remembered.resized(task, info)) is None:
+        route = None
+        if isinstance(task, Task):
+            own = Request((next(alike),), request.slots, request.options, request.is_in_place)
+            route = (best := _typical_route(own, info, prebuilt)) and best.resized(task, info)
+        if route is None:
             try:
                 draft, route, _ = _best(draft, task, None, prebuilt)
             except ToolchainError:
@@ -115,30 +122,27 @@ def _by_size_class(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Pl
     return draft.finish()
 
 
-@lru_cache(maxsize=4096)
-def _typical_routes(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> list[Route | None]:
-    """A later family's win is not remembered. It costs a build, and may hold at one size only."""
-    try:
-        best = _search(request, info, [None] * len(request.tasks), prebuilt)[1]
-    except ToolchainError:
-        return []
-    offers = (registry.routes(task, info) for task in request.tasks)
-    first = (next(one.kernel.family for one in offer if one.is_automatic) for offer in offers)
-    return [
-        one if one.kernel.family == name else None for one, name in zip(best, first, strict=True)
-    ]
+@lru_cache(maxsize=8192)
+def _typical_route(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Route | None:
+    """The best of the first family that offers any, for a request's one task.
 
+    A later family's win gives None. It costs a build, and may hold at one size only.
+    """
+    (task,), families = request.tasks, iter(registry.FAMILIES)
 
-def _search(
-    request: Request, info: DeviceInfo, winners: Sequence[str | None], prebuilt: Prebuilt
-) -> tuple[Plan, list[Route]]:
-    """The best plan at the request's own size, and its routes."""
-    draft, routes = _draft(request, info, prebuilt), []
-    for task, winner in zip(request.tasks, winners, strict=True):
-        draft, route, _ = _best(draft, task, winner, prebuilt)
-        draft.close_stage(task.name, route, is_tuned=bool(winner) and route.name == winner)
-        routes.append(route)
-    return draft.finish(), routes
+    def offered(names: Iterable[str]) -> list[Route]:
+        return [one for one in registry.routes(task, info, (), tuple(names)) if one.is_automatic]
+
+    own = next(filter(None, (offered([name]) for name in families)), [])
+    rivals = offered(families) if own and own[0].may_lose(task) else []
+    routes = own + rivals
+    is_estimated = all(one.estimate and not isinstance(one, Adapted) for one in routes)
+    if prebuilt.is_bundle or not (own and (is_estimated or len(routes) == 1)):
+        tried = _cheapest(_draft(request, info, prebuilt), routes, task, prebuilt)
+        return tried.route if tried and tried.route in own else None
+    ranks = [one.estimate() if one.estimate else 0 for one in routes]
+    best = min(range(len(own)), key=ranks.__getitem__)
+    return None if min(ranks) < ranks[best] / _MARGIN else own[best]
 
 
 def _best(draft: Draft, task: AnyTask, winner: str | None, prebuilt: Prebuilt) -> _Tried:

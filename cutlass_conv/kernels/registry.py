@@ -60,23 +60,29 @@ def catalogue(
     return list(dict.fromkeys(found))
 
 
-def routes(task: AnyTask, info: DeviceInfo, names: Collection[str] = ()) -> list[Route]:
-    """Every way to do a task, also through any custom kernel among `names`."""
+def routes(
+    task: AnyTask,
+    info: DeviceInfo,
+    names: Collection[str] = (),
+    families: Collection[str] = tuple(FAMILIES),
+) -> list[Route]:
+    """Every way that `families` have to do a task, also through any custom kernel among `names`."""
     if is_empty(task):
         return list(movement.FAMILY.routes(task, info, names))
 
     def offered(one: AnyTask) -> list[Route]:
-        return [route for family in FAMILIES.values() for route in family.routes(one, info, names)]
+        return [route for name in families for route in FAMILIES[name].routes(one, info, names)]
 
     if isinstance(task, Task) and task.moments:
         inner, own = (
-            routes(one, info, names) for one in (replace(task, moments=None), with_slots(task))
+            routes(one, info, names, families)
+            for one in (replace(task, moments=None), with_slots(task))
         )
         able = [one for one in own if getattr(one.kernel, "may_measure", False)]
         return _by_family(_adapted(able, measuring), _adapted(inner, measuring_after, "measure"))
     if isinstance(task, Task) and task.shortcut:
         able = [one for one in offered(task) if one.kernel.family == "hopper"]
-        apart = routes(replace(task, shortcut=None), info, names)
+        apart = routes(replace(task, shortcut=None), info, names, families)
         summed = _adapted(able, shortcuts.in_one_sum, "one_sum")
         return _by_family(summed, _adapted(apart, shortcuts.as_residual))
     # Dropping or reordering taps would change what is rounded.

@@ -138,6 +138,10 @@ class Route(ABC):
         """
         return None
 
+    def may_lose(self, task: Any) -> bool:
+        """Whether a later family could beat this one's best. If not, a size class asks none."""
+        return True
+
     @abstractmethod
     def add(self, draft: Draft, task: Any) -> None: ...
 
@@ -157,6 +161,9 @@ class Adapted(Route):
     def resized(self, task: Task, info: DeviceInfo) -> Route | None:
         inner = self.inner.resized(task, info)
         return self if inner is self.inner else inner and replace(self, inner=inner)
+
+    def may_lose(self, task: Task) -> bool:
+        return self.inner.may_lose(task)
 
     def add(self, draft: Draft, task: Any) -> None:
         with self.adapt(draft, task) as simpler:

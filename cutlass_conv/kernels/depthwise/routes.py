@@ -50,6 +50,9 @@ class DepthwiseRoute(Route):
     def resized(self, task: Task, info: DeviceInfo) -> Route | None:
         return None if any(route.is_automatic for route in sliding.routes(task, info)) else self
 
+    def may_lose(self, task: Task) -> bool:
+        return task.problem.k_per_group > 1
+
     def add(self, draft: Draft, task: Task) -> None:
         if task.kind is Pass.WGRAD:
             self._add_wgrad(draft, task)

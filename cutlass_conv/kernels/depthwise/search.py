@@ -32,9 +32,6 @@ from cutlass_conv.problem import Pass, Problem, ceil_div, round_up
 _MOST_TRAFFIC, _COMMON_TAPS = (1.8, 1.95, 3), 49
 _FEW_TAPS = 3  # along each side
 _MOST_STRIPS = 64  # in a tile
-# Among the sides that `_sides` lists: where the walks start, tall and wide, and their steps.
-_STARTS = (5, 1), (2, 5)
-_STEPS = [step for step in product((-1, 0, 1), repeat=2) if any(step)]
 _WAIT = 2  # assumed: the time that a lone block stalls, for each unit that it issues
 
 # Instructions that a thread issues, rounded from the f16 kernels' machine code for sm_80.
@@ -46,6 +43,18 @@ _PATCH = 60  # to find a patch of the filter
 _STRIP = 320  # to find a strip of outputs and write it
 _GRADIENT = 110  # to find a strip of dY and read it
 _PARTIALS = 600
+
+
+class _Walks(NamedTuple):
+    """Among the sides that `_sides` lists: where the walks start, and their steps."""
+
+    starts: tuple[tuple[int, int], ...]
+    steps: tuple[tuple[int, ...], ...]
+
+
+_THOROUGH = _Walks(((5, 1), (2, 5)), tuple(filter(any, product((-1, 0, 1), repeat=2))))
+# For a size class. It tries a third as many, and refitting loses more than that does.
+_QUICK = _Walks(((5, 1),), ((-1, 0), (0, -1), (0, 1), (1, 0)))
 
 
 class Choice(NamedTuple):
@@ -88,7 +97,7 @@ def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Ch
     """
     is_small = max(axis.taps for axis in problem.axes) <= PATCH_COLUMNS
     typical = typical_problem(problem, info.sm_count) if is_small else None
-    tilings = _refitted(search(kernel, typical, info).tiling, problem) if typical else ()
+    tilings = _refitted(search(kernel, typical, info, _QUICK).tiling, problem) if typical else ()
     if tiling := next(filter(_fits, tilings), None):
         _, choice = _ranked(tiling, problem, info)
         if choice.traffic <= _MOST_TRAFFIC[1] * problem.fewest_bytes:
@@ -97,7 +106,9 @@ def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Ch
 
 
 @lru_cache(maxsize=1024)
-def search(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Choice:
+def search(
+    kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo, walks: _Walks = _THOROUGH
+) -> Choice:
     """There always is one: a single strip and a patch of the filter fit in shared memory."""
     (rows, columns), (d, h, w) = _lines(problem, kernel.kind), three_axes(problem.axes)
     members = sorted({min(channels_of(kernel, problem).copies, count) for count in (1, 2, 4, 8)})
@@ -108,7 +119,8 @@ def search(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Choice:
     found, ranked = [], partial(_ranked, problem=problem, info=info)
     for down, across, held in product(downs, acrosses, members):
         sides = _sides(rows, down, STRIP_ROWS), _sides(columns, across, STRIP_COLUMNS)
-        found += _descend(*sides, partial(Tiling, kernel, members=held, frame_taps=d.taps), ranked)
+        tiling_of = partial(Tiling, kernel, members=held, frame_taps=d.taps)
+        found += _descend(*sides, tiling_of, ranked, walks)
     return min(found, key=itemgetter(0))[1]
 
 
@@ -172,6 +184,7 @@ def _descend(
     columns: list[Side],
     tiling_of: Callable[..., Tiling],
     best_of: Callable[..., Any],
+    walks: _Walks,
 ) -> list[Any]:
     """The ends of walks to ever better neighbours, or nothing if no tiling fits.
 
@@ -191,14 +204,14 @@ def _descend(
                 return
             i, j = (i - 1, j) if i > j else (i, j - 1)
         while True:
-            near = [(i, j), *((i + down, j + across) for down, across in _STEPS)]
+            near = [(i, j), *((i + down, j + across) for down, across in walks.steps)]
             best = min((at for at in near if visit(*at)), key=lambda at: seen[at][0])
             if best == (i, j):
                 yield seen[best]
                 return
             i, j = best
 
-    starts = ((min(i, len(rows) - 1), min(j, len(columns) - 1)) for i, j in _STARTS)
+    starts = ((min(i, len(rows) - 1), min(j, len(columns) - 1)) for i, j in walks.starts)
     return [end for start in starts for end in walk(*start)]
 
 

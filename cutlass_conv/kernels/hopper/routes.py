@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.kernels.common.functor import Functor, functor_for, stage_epilogue, with_functor
@@ -26,6 +26,7 @@ from cutlass_conv.kernels.hopper.spec import SUBTILE_ROWS, HopperSpec, custom_sp
 from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic
 from cutlass_conv.kernels.movement.launches import filter_sum_rank
 from cutlass_conv.planning import planar, staging
+from cutlass_conv.planning.cost import Work
 from cutlass_conv.planning.flattening import can_flatten, flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.plan import Declined, Draft, Route
@@ -33,6 +34,7 @@ from cutlass_conv.planning.request import AnyTask, Task
 from cutlass_conv.planning.splitting import phases, pieces, with_partials
 from cutlass_conv.planning.views import View, packed_strides
 from cutlass_conv.problem import Pass, ceil_div, round_up
+from cutlass_conv.values import derived
 
 # A split-K partition that is shorter than this does not repay its partial sums.
 _FEWEST_ITERATIONS = 2
@@ -99,7 +101,12 @@ def _wgrad_routes(tiling: Tiling, estimates: _Estimates, is_listed: bool) -> Ite
         estimate = partial(
             estimates.wgrad, Tiling(kernel, splits, True) if splits > 1 else tiling, 0, False
         )
-        yield DirectWgradRoute(kernel, size, splits, is_automatic=is_listed, estimate=estimate)
+        is_automatic = is_listed and _needs_no_padding(task.w)
+        yield DirectWgradRoute(kernel, size, splits, is_automatic=is_automatic, estimate=estimate)
+
+
+def _needs_no_padding(w: View) -> bool:
+    return not (w.shape[-1] % w.dtype.vector or w.shape[0] % w.dtype.vector)
 
 
 class _Estimates:
@@ -108,16 +115,17 @@ class _Estimates:
     def __init__(self, task: Task, info: DeviceInfo) -> None:
         self.task, self.info = task, info
         self._gemms: list[tuple[Gemm, Traffic]] = []
+        self._filling = 0.0  # of the pixels that no phase writes
 
-    @cached_property
+    @derived
     def _staged(self) -> Task:
         return staging.as_if_staged(self.task, self.task.problem.dtype.vector)
 
-    @cached_property
+    @derived
     def _functor(self) -> Functor | None:
         return functor_for(self.task.epilogue, self.task.output.dtype)
 
-    @cached_property
+    @derived
     def _wgrad(self) -> WgradTraffic:
         return WgradTraffic(self._staged)
 
@@ -128,7 +136,12 @@ class _Estimates:
         if not self._gemms:  # they are the same for every tile
             parts = phases(task) if task.kind is Pass.DGRAD and task.problem.is_strided else [task]
             self._gemms = [pixel_gemm(tiling.kernel, part) for part in parts]
-        return sum([tiling.rank(gemm, traffic, self.info) for gemm, traffic in self._gemms])
+            if sum([part.x.count for part in parts]) < task.x.count:
+                self._filling = Work(task.x.count * task.x.dtype.size).rank(self.info)
+        rank = self._filling
+        for gemm, traffic in self._gemms:
+            rank += tiling.rank(gemm, traffic, self.info)
+        return rank
 
     def wgrad(self, tiling: Tiling, partials: int, is_transposed: bool) -> float:
         w, gemm = self.task.w, wgrad_gemm(self._staged, tiling, partials, is_transposed)
@@ -203,6 +216,11 @@ class PixelRoute(Route):
     def resized(self, task: Task, info: DeviceInfo) -> Route | None:
         return self
 
+    def may_lose(self, task: Task) -> bool:
+        """The 2.x kernels have narrower tiles, and do a strided dgrad in one launch."""
+        has_phases = task.kind is Pass.DGRAD and task.problem.is_strided
+        return has_phases or min(task.problem.c, task.problem.k) <= SUBTILE_ROWS // 2
+
     def add(self, draft: Draft, task: Task) -> None:
         problem, align = task.problem, task.problem.dtype.vector
         # Images are then padded to subtiles, which only the threads' own stores can leave out.
@@ -271,7 +289,7 @@ class DirectWgradRoute(PixelRoute):
 
     def add(self, draft: Draft, task: Task) -> None:
         w, limit = task.w, draft.options.max_bytes
-        if w.shape[-1] % w.dtype.vector or w.shape[0] % w.dtype.vector:
+        if not _needs_no_padding(w):
             raise Declined("the kernel would store the padding too")
         part, *others = _wgrad_pieces(draft, self.kernel, task)
         if others or part.w.flat_stride(1, -2) is None or w.span >= limit:

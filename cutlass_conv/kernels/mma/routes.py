@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.kernels.common.functor import Functor, functor_for, stage_epilogue, with_functor
@@ -27,6 +27,7 @@ from cutlass_conv.planning.plan import Declined, Draft, Route, last_resort
 from cutlass_conv.planning.request import AnyTask, Task
 from cutlass_conv.planning.splitting import pieces, with_partials
 from cutlass_conv.problem import DType, Pass, Problem, ceil_div, round_up
+from cutlass_conv.values import derived
 
 # The optimized iterators keep one mask bit per tap of a side, and some count a filter's bits, and
 # the stem's input's, in 32 bits.
@@ -78,7 +79,7 @@ class _Estimates:
         self._has_optimized = any(kernel.iterator is Iterator.OPTIMIZED for kernel in able)
         self._given, self._info = task, info
 
-    @cached_property
+    @derived
     def _shared(self) -> tuple[Task, Functor | None, GemmWork]:
         task = staging.as_if_staged(self._given, alignment(self._given.problem.dtype))
         return task, functor_for(task.epilogue, task.output.dtype), GemmWork(task, self._info)
@@ -151,6 +152,9 @@ class GemmRoute(Route):
 
     def resized(self, task: Task, info: DeviceInfo) -> Route | None:
         return self if can_do(self.kernel, task.problem) else None
+
+    def may_lose(self, task: Task) -> bool:
+        return False
 
     def add(self, draft: Draft, task: Task) -> None:
         if self.in_place_of and (draft.prebuilt is None or self.in_place_of.name in draft.prebuilt):

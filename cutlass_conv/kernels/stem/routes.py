@@ -55,6 +55,9 @@ class StemRoute(Route):
     def resized(self, task: Task, info: DeviceInfo) -> Route | None:
         return self
 
+    def may_lose(self, task: Task) -> bool:
+        return False
+
     def add(self, draft: Draft, task: Task) -> None:
         align = task.problem.dtype.vector
         kernel, task = stage_epilogue(draft, self.kernel, task, align)
