@@ -4,6 +4,8 @@ It is all that a first call does beyond a warm one: planning, and binding to the
 Run it from the checkout: python -m benchmarks.new_sizes
 """
 
+import functools
+import gc
 import itertools
 import platform
 import random
@@ -15,7 +17,7 @@ from typing import Any
 
 from tests.standin.driver import Driver
 
-MODELS, BATCH, SIZES = ("resnet50", "mobilenet_v2"), 16, 20
+MODELS, BATCH, SIZES, RUNS = ("resnet50", "mobilenet_v2"), 16, 40, 5
 
 
 def calls_of(model: Any, height: int, width: int) -> list[tuple[Any, Any]]:
@@ -44,6 +46,14 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+def _forget_sizes() -> None:
+    """Empty our bounded caches. The others hold what no size changes, such as kernels."""
+    for one in gc.get_objects():
+        is_cache = type(one) is functools._lru_cache_wrapper and one.cache_info().maxsize
+        if is_cache and one.__module__.startswith("cutlass_conv"):
+            one.cache_clear()
+
+
 def main() -> None:
     driver = Driver(record=False)  # before torch, which must not find a real driver first
     import cutlass_conv as cc
@@ -51,33 +61,39 @@ def main() -> None:
     from cutlass_conv.ops.context import Binding
     from cutlass_conv.tools.zoo import named_model
 
-    sizes, keys = random.Random(0), itertools.count()
+    draw, keys = random.Random(0).randrange, itertools.count()
+    sizes = [(draw(200, 1000), draw(200, 1000)) for _ in range(SIZES)]
 
-    def meet_a_size(model: Any, binding: Binding) -> float:
-        calls = calls_of(model, sizes.randrange(200, 1000), sizes.randrange(200, 1000))
+    def milliseconds(calls: list[tuple[Any, Any]], binding: Binding) -> float:
         start = time.thread_time()
         for operator, call in calls:
             operator._prepare((next(keys),), binding, call)
         return (time.thread_time() - start) * 1e3
 
     print(
-        f"Measured on the host ({platform.machine()}): CPU time for each of {2 * SIZES} random "
-        f"sizes of 200 to 1,000 a side,\nin fp16, channels-last, at batch {BATCH}. The mean "
-        "leaves out the first size,\nwhich loads the kernels, but not the first visit to any other "
-        "size class.\n"
+        f"Measured on the host ({platform.machine()}): CPU time for each of {SIZES} random sizes "
+        f"of 200 to 1,000 a side, in fp16,\nchannels-last, at batch {BATCH}. The kernels are "
+        f"loaded first. The sizes are then met {RUNS} times, with all\nthat depends on a size "
+        "forgotten before each run. A size counts with its quickest run, since this\nhost's speed "
+        "varies. The last mean is of all runs, with the pauses of Python's garbage collector.\n"
     )
-    print("| model | GPU | median ms | mean ms | kB that are kept |\n|---|---|---:|---:|---:|")
+    print("| model | GPU | median ms | slowest ms | mean ms of all runs | kB that are kept |")
+    print("|---|---|---:|---:|---:|---:|")
     for name, index in itertools.product(MODELS, (1, 0)):
         model = cc.convert(named_model(name).train().to("meta").half(), channels_last=True)
-        binding = Binding(CudaDevice(index), int)
+        binding, runs = Binding(CudaDevice(index), int), []
+        steps = [calls_of(model, *size) for size in sizes]
         with driver.use(index):
-            times = [meet_a_size(model, binding) for _ in range(SIZES)]
-            before = _resident_bytes()
-            times += [meet_a_size(model, binding) for _ in range(SIZES)]
-            kept = (_resident_bytes() - before) / SIZES / 1e3
-        arch = binding.device.info.arch.name
-        median, mean = statistics.median(times), statistics.mean(times[1:])
-        print(f"| {name} | {arch} | {median:.0f} | {mean:.0f} | {kept:.0f} |")
+            for _ in range(1 + RUNS):
+                _forget_sizes()
+                runs.append([milliseconds(calls, binding) for calls in steps])
+                if len(runs) == 1:
+                    before = _resident_bytes()
+        kept = (_resident_bytes() - before) / RUNS / SIZES / 1e3
+        times = list(map(min, *runs[1:]))
+        figures = statistics.median(times), max(times), statistics.mean(itertools.chain(*runs[1:]))
+        cells = name, binding.device.info.arch.name, *(f"{one:.0f}" for one in (*figures, kept))
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from cuda.bindings import driver
 
 from cutlass_conv.devices.base import (
     TENSOR_MAP_BYTES,
-    Address,
     Device,
     DeviceInfo,
     Dim3,
@@ -27,7 +26,6 @@ from cutlass_conv.generator.arch import arch_of_gpu
 from cutlass_conv.generator.build import Build
 from cutlass_conv.generator.bundle import active_bundle
 from cutlass_conv.generator.toolchain import build_for_driver, find_nvcc, how_to_get_nvcc
-from cutlass_conv.values import value
 
 # The first driver series for each major release of CUDA.
 _DRIVER_SERIES = {12: 525, 13: 580}
@@ -159,73 +157,24 @@ class _CudaKernel(Kernel):
         shared_limit: int,
         about: str,
     ) -> None:
-        self.build = build
-        self._function, self._context = function, context
-        self._shared_limit, self._about = shared_limit, about
-        self._may_start_early = _driver_release() >= _CAPTURES_EARLY_STARTS
+        self.build, self.function, self.context, self.about = build, function, context, about
+        self.may_start_early = _driver_release() >= _CAPTURES_EARLY_STARTS
+        self._shared_limit = shared_limit
 
     def prepare(self, launch: Launch) -> Launcher:
         self._check(launch)
-        function, context = self._function, self._context
-        get_current, launch_kernel = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
-        replace_address = driver.cuTensorMapReplaceAddress
-        pointers = [(at.position // 8, at.slot, at.offset) for at in launch.pointers]
-        setup = _Setup(
-            self._about,
-            launch.grid,
-            launch.cluster,
-            launch.threads,
-            launch.shared_bytes,
-            launch.params,
-            launch.tensor_maps,
-            launch.starts_early and self._may_start_early,
-        )
-        # The driver reads a frame with the GIL released, so each call takes one for itself. A pool
-        # suits DataParallel better than a thread-local, as it starts new threads for every batch.
-        idle = [_Frame(setup)]
-
-        def run(bases: Sequence[int], stream: int) -> None:
-            try:
-                frame = idle.pop()
-            except IndexError:
-                frame = _Frame(setup)
-            words = frame.words
-            for word, slot, offset in pointers:
-                words[word] = bases[slot] + offset
-            if stream != frame.stream:
-                frame.config.hStream = stream or _LEGACY_STREAM
-                frame.stream = stream
-            status, current = get_current()
-            if status:
-                raise _error(status, f"cuCtxGetCurrent before {setup}")
-            # The current context is also PyTorch's current device, so it must be put back.
-            borrowed = current != context
-            if borrowed and (status := driver.cuCtxPushCurrent(context)[0]):
-                raise _error(status, f"cuCtxPushCurrent before {setup}")
-            try:
-                for tensor_map, slot, offset in frame.tensor_maps:
-                    if status := replace_address(tensor_map, bases[slot] + offset)[0]:
-                        address = f"{bases[slot] + offset:#x}"
-                        raise _error(status, f"cuTensorMapReplaceAddress to {address} for {setup}")
-                if status := launch_kernel(frame.config, function, frame.arguments, 0)[0]:
-                    raise _error(status, str(setup))
-            finally:
-                if borrowed and (failure := driver.cuCtxPopCurrent()[0]) and not status:
-                    raise _error(failure, f"cuCtxPopCurrent after {setup}")
-            idle.append(frame)
-
-        return run
+        return _Launcher(self, launch).run
 
     def _check(self, launch: Launch) -> None:
         """Only what the driver cannot see for itself, or would report as a bare invalid value."""
         size = len(launch.params)
         if size != self.build.params_bytes:
             raise DeviceError(
-                f"{self._about} takes {self.build.params_bytes} bytes of parameters, not {size}"
+                f"{self.about} takes {self.build.params_bytes} bytes of parameters, not {size}"
             )
         if launch.shared_bytes > self._shared_limit:
             raise DeviceError(
-                f"{self._about} asks for {launch.shared_bytes} bytes of shared memory, "
+                f"{self.about} asks for {launch.shared_bytes} bytes of shared memory, "
                 f"and a block may have {self._shared_limit}"
             )
         for kind, places, width, alignment in (
@@ -235,27 +184,58 @@ class _CudaKernel(Kernel):
             for place in places:
                 if place.position % alignment or not 0 <= place.position <= size - width:
                     raise DeviceError(
-                        f"{self._about} has a {kind} at byte {place.position}, which must be a "
+                        f"{self.about} has a {kind} at byte {place.position}, which must be a "
                         f"multiple of {alignment} and lie within {size} bytes of parameters"
                     )
 
 
-@value
-class _Setup:
-    """What a frame is made from. Plans are kept, so it holds no more of a launch than that."""
+class _Launcher:
+    """Each image size keeps a hundred of these, so it gives the garbage collector few objects."""
 
-    kernel: str
-    grid: Dim3
-    cluster: Dim3
-    threads: int
-    shared_bytes: int
-    params: bytes
-    tensor_maps: tuple[Address, ...]
-    starts_early: bool
+    def __init__(self, kernel: _CudaKernel, launch: Launch) -> None:
+        self.kernel, self.params = kernel, launch.params
+        self.grid, self.cluster, self.threads = launch.grid, launch.cluster, launch.threads
+        self.shared_bytes = launch.shared_bytes
+        self.starts_early = launch.starts_early and kernel.may_start_early
+        self.pointers = tuple([(at.position // 8, at.slot, at.offset) for at in launch.pointers])
+        self.tensor_maps = tuple([(at.position, at.slot, at.offset) for at in launch.tensor_maps])
+        # The driver reads a frame with the GIL released, so each call takes one for itself. A pool
+        # suits DataParallel better than a thread-local, as it starts new threads for every batch.
+        self._idle = [_Frame(self)]
+
+    def run(self, bases: Sequence[int], stream: int) -> None:
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = _Frame(self)
+        words, kernel = frame.words, self.kernel
+        for word, slot, offset in self.pointers:
+            words[word] = bases[slot] + offset
+        if stream != frame.stream:
+            frame.config.hStream = stream or _LEGACY_STREAM
+            frame.stream = stream
+        status, current = driver.cuCtxGetCurrent()
+        if status:
+            raise _error(status, f"cuCtxGetCurrent before {self}")
+        # The current context is also PyTorch's current device, so it must be put back.
+        borrowed = current != kernel.context
+        if borrowed and (status := driver.cuCtxPushCurrent(kernel.context)[0]):
+            raise _error(status, f"cuCtxPushCurrent before {self}")
+        try:
+            for i, (_, slot, offset) in enumerate(self.tensor_maps):
+                address = bases[slot] + offset
+                if status := driver.cuTensorMapReplaceAddress(frame.tensor_maps[i], address)[0]:
+                    raise _error(status, f"cuTensorMapReplaceAddress to {address:#x} for {self}")
+            if status := driver.cuLaunchKernelEx(frame.config, kernel.function, frame.table, 0)[0]:
+                raise _error(status, str(self))
+        finally:
+            if borrowed and (failure := driver.cuCtxPopCurrent()[0]) and not status:
+                raise _error(failure, f"cuCtxPopCurrent after {self}")
+        self._idle.append(frame)
 
     def __str__(self) -> str:
         return (
-            f"the launch of {self.kernel} (grid {self.grid}, cluster {self.cluster}, "
+            f"the launch of {self.kernel.about} (grid {self.grid}, cluster {self.cluster}, "
             f"{self.threads} threads, {self.shared_bytes} bytes of shared memory)"
         )
 
@@ -263,17 +243,14 @@ class _Setup:
 class _Frame:
     """One launch as the driver reads it. The driver has copied it all when the launch returns."""
 
-    __slots__ = ("_table", "arguments", "config", "stream", "tensor_maps", "words")
+    __slots__ = ("config", "stream", "table", "tensor_maps", "words")
 
-    def __init__(self, launch: _Setup) -> None:
-        memory, address = _aligned(launch.params)
-        self.words = memory.cast("Q")
-        self._table = ctypes.c_void_p(address)
-        self.arguments = ctypes.addressof(self._table)
-        self.tensor_maps = [
-            (driver.CUtensorMap(address + at.position), at.slot, at.offset)
-            for at in launch.tensor_maps
-        ]
+    def __init__(self, launch: _Launcher) -> None:
+        # The table of arguments has one pointer, which follows the parameters.
+        memory, address = _aligned(launch.params + bytes(8))
+        self.words, self.table = memory.cast("Q"), address + len(memory) - 8
+        self.words[-1] = address
+        self.tensor_maps = tuple([driver.CUtensorMap(address + at[0]) for at in launch.tensor_maps])
         self.stream: int | None = None
         config = self.config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid

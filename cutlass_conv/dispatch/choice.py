@@ -136,7 +136,10 @@ def _typical_route(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Ro
     own = next(filter(None, (offered([name]) for name in families)), [])
     rivals = offered(families) if own and own[0].may_lose(task) else []
     routes = own + rivals
+    # Estimates leave out copies and adaptations, so they compare only routes that need the same.
     is_estimated = all(one.estimate and not isinstance(one, Adapted) for one in routes)
+    if rivals and isinstance(task, Task):
+        is_estimated &= all(view.is_aligned(view.dtype.vector) for view in (task.x, task.y))
     if prebuilt.is_bundle or not (own and (is_estimated or len(routes) == 1)):
         tried = _cheapest(_draft(request, info, prebuilt), routes, task, prebuilt)
         return tried.route if tried and tried.route in own else None

@@ -48,6 +48,11 @@ class View:
         return any(n > 1 and s == 0 for n, s in zip(self.shape, self.strides, strict=True))
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether its channels are adjacent, but not in aligned runs of 16 bytes."""
+        return self.has_adjacent_channels and not self.is_aligned(self.dtype.vector)
+
+    @property
     def pixel_stride(self) -> int:
         """From one pixel of an activation to the next in its image, or 0 if it has only one."""
         return next(filter(None, self.strides[-2:0:-1]), 0)

@@ -47,7 +47,7 @@ def plan_of(problem, kind, info, **options):
 
 
 def forget():
-    for cached in (choice._typical_routes, choice._choose, search.search):
+    for cached in (choice._typical_route, choice._choose, search.search):
         cached.cache_clear()
 
 
@@ -117,10 +117,17 @@ def test_the_modelled_time_is_near_that_of_a_search_at_each_size(info, monkeypat
 
 
 def test_a_later_familys_win_at_the_typical_size_costs_no_build_elsewhere():
-    problem = problem_of((192, 64, 1, 1, 1), 16, 26, 19)
+    problem = problem_of((8, 16, 3, 1, 1), 16, 26, 43)
     typical = typical_problem(problem, H100.sm_count)
     plans = (plan_of(one, Pass.WGRAD, H100) for one in (typical, problem))
     assert [plan.stages[0].kernel.family for plan in plans] == ["mma", "hopper"]
+
+
+def test_a_new_class_drafts_only_the_route_that_it_takes(monkeypatch):
+    forget()
+    monkeypatch.setattr(choice, "_cheapest", None)
+    for layer, kind in product(LAYERS[1:4] + LAYERS[5:], Pass):
+        assert plan_of(problem_of(layer, 16, 120, 130), kind, H100).steps
 
 
 def test_cuts_follow_the_exact_size():

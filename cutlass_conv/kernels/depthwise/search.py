@@ -53,7 +53,7 @@ class _Walks(NamedTuple):
 
 
 _THOROUGH = _Walks(((5, 1), (2, 5)), tuple(filter(any, product((-1, 0, 1), repeat=2))))
-# For a size class. It tries a third as many, and refitting loses more than that does.
+# For the size class of a small filter. It tries a third as many, and loses less than refitting does.
 _QUICK = _Walks(((5, 1),), ((-1, 0), (0, -1), (0, 1), (1, 0)))
 
 
@@ -95,9 +95,10 @@ def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Ch
 
     A large filter is searched at each size, since idle strips cost it more.
     """
-    is_small = max(axis.taps for axis in problem.axes) <= PATCH_COLUMNS
-    typical = typical_problem(problem, info.sm_count) if is_small else None
-    tilings = _refitted(search(kernel, typical, info, _QUICK).tiling, problem) if typical else ()
+    side = max(axis.taps for axis in problem.axes)
+    typical = typical_problem(problem, info.sm_count) if side <= PATCH_COLUMNS else None
+    walks = _QUICK if side <= _FEW_TAPS else _THOROUGH
+    tilings = _refitted(search(kernel, typical, info, walks).tiling, problem) if typical else ()
     if tiling := next(filter(_fits, tilings), None):
         _, choice = _ranked(tiling, problem, info)
         if choice.traffic <= _MOST_TRAFFIC[1] * problem.fewest_bytes:

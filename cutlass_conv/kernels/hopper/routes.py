@@ -217,9 +217,10 @@ class PixelRoute(Route):
         return self
 
     def may_lose(self, task: Task) -> bool:
-        """The 2.x kernels have narrower tiles, and do a strided dgrad in one launch."""
+        """The 2.x kernels have narrower tiles, write any channels, and need no phases."""
         has_phases = task.kind is Pass.DGRAD and task.problem.is_strided
-        return has_phases or min(task.problem.c, task.problem.k) <= SUBTILE_ROWS // 2
+        is_narrow = min(task.problem.c, task.problem.k) <= SUBTILE_ROWS // 2
+        return is_narrow or task.output.is_ragged or has_phases
 
     def add(self, draft: Draft, task: Task) -> None:
         problem, align = task.problem, task.problem.dtype.vector

@@ -56,7 +56,7 @@ class StemRoute(Route):
         return self
 
     def may_lose(self, task: Task) -> bool:
-        return False
+        return task.y.is_ragged
 
     def add(self, draft: Draft, task: Task) -> None:
         align = task.problem.dtype.vector
