@@ -12,6 +12,7 @@ import random
 import resource
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,35 +65,42 @@ def main() -> None:
     draw, keys = random.Random(0).randrange, itertools.count()
     sizes = [(draw(200, 1000), draw(200, 1000)) for _ in range(SIZES)]
 
-    def milliseconds(calls: list[tuple[Any, Any]], binding: Binding) -> float:
-        start = time.thread_time()
-        for operator, call in calls:
-            operator._prepare((next(keys),), binding, call)
-        return (time.thread_time() - start) * 1e3
+    def run(steps: list[list], binding: Binding, binds: bool) -> Iterator[float]:
+        _forget_sizes()
+        for calls in steps:
+            start = time.thread_time()
+            for operator, call in calls:
+                if binds:
+                    operator._prepare((next(keys),), binding, call)
+                else:
+                    operator.plan(binding.device.info, *call)
+            yield (time.thread_time() - start) * 1e3
 
     print(
-        f"Measured on the host ({platform.machine()}): CPU time for each of {SIZES} random sizes "
-        f"of 200 to 1,000 a side, in fp16,\nchannels-last, at batch {BATCH}. The kernels are "
-        f"loaded first. The sizes are then met {RUNS} times, with all\nthat depends on a size "
-        "forgotten before each run. A size counts with its quickest run, since this\nhost's speed "
-        "varies. The last mean is of all runs, with the pauses of Python's garbage collector.\n"
+        f"Measured on the host ({platform.machine()}): CPU time in ms for each of {SIZES} random "
+        f"sizes of 200 to 1,000 a side, in fp16,\nchannels-last, at batch {BATCH}. The kernels are "
+        f"loaded first. The sizes are then met {RUNS} times, with all that\ndepends on a size "
+        "forgotten before each run, so the slowest size has to rank every layer's routes. A size\n"
+        "counts with its quickest run, since this host's speed varies twofold. The mean is of all "
+        "runs, with the\npauses of Python's garbage collector.\n"
     )
-    print("| model | GPU | median ms | slowest ms | mean ms of all runs | kB that are kept |")
-    print("|---|---|---:|---:|---:|---:|")
+    both = "planning: median | slowest | with binding: median | slowest"
+    print(f"| model | GPU | {both} | mean | kB that are kept |")
+    print("|---|---|---:|---:|---:|---:|---:|---:|")
     for name, index in itertools.product(MODELS, (1, 0)):
         model = cc.convert(named_model(name).train().to("meta").half(), channels_last=True)
-        binding, runs = Binding(CudaDevice(index), int), []
-        steps = [calls_of(model, *size) for size in sizes]
+        binding, steps = Binding(CudaDevice(index), int), [calls_of(model, *one) for one in sizes]
         with driver.use(index):
-            for _ in range(1 + RUNS):
-                _forget_sizes()
-                runs.append([milliseconds(calls, binding) for calls in steps])
-                if len(runs) == 1:
-                    before = _resident_bytes()
-        kept = (_resident_bytes() - before) / RUNS / SIZES / 1e3
-        times = list(map(min, *runs[1:]))
-        figures = statistics.median(times), max(times), statistics.mean(itertools.chain(*runs[1:]))
-        cells = name, binding.device.info.arch.name, *(f"{one:.0f}" for one in (*figures, kept))
+            list(run(steps, binding, True))
+            before = _resident_bytes()
+            runs = [list(run(steps, binding, binds)) for binds in (False, True) * RUNS]
+        figures = []
+        for alike in (runs[::2], runs[1::2]):
+            times = list(map(min, *alike))
+            figures += statistics.median(times), max(times)
+        figures.append(statistics.mean(itertools.chain(*runs[1::2])))
+        figures.append((_resident_bytes() - before) / RUNS / SIZES / 1e3)
+        cells = name, binding.device.info.arch.name, *(f"{one:.0f}" for one in figures)
         print(f"| {' | '.join(cells)} |")
 
 

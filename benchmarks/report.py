@@ -78,7 +78,7 @@ def int8_and_fp8() -> Iterator[str]:
     yield "## int8 and fp8\n"
     yield "Fused for an H100. Launches and bytes are counted, and times modelled, by `explain` at"
     yield "batch 128. The label is the simulator's for the demo's photo, after calibrating on the"
-    yield "photo's two mirror images. The weights are timm's `a1_in1k`. With every layer in int8,"
+    yield "photo's two mirror images. The weights are timm's `a1_in1k`. In int8 with no options,"
     yield "ResNet-50's label is [a near tie](int8-fp8.md#accuracy).\n"
     yield heading("Model", "Type", "Launches", "GB", "µs", "Top label")
     yield from (row(*cells) for cells in quantized_models.rows())

@@ -53,7 +53,7 @@ class _Walks(NamedTuple):
 
 
 _THOROUGH = _Walks(((5, 1), (2, 5)), tuple(filter(any, product((-1, 0, 1), repeat=2))))
-# For the size class of a small filter. It tries a third as many, and loses less than refitting does.
+# For the class of a small filter. It tries a third as many, and loses less than refitting does.
 _QUICK = _Walks(((5, 1),), ((-1, 0), (0, -1), (0, 1), (1, 0)))
 
 

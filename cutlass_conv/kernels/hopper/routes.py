@@ -81,7 +81,8 @@ def _pixel_routes(tiling: Tiling, estimates: _Estimates, is_listed: bool) -> Ite
 
 def _wgrad_routes(tiling: Tiling, estimates: _Estimates, is_listed: bool) -> Iterator[Route]:
     (kernel, size, _), task, info = tiling, estimates.task, estimates.info
-    tiles = [math.prod(tiling.grid(*wgrad_extent(task, t))) for t in (False, True)]
+    m, n = estimates.wgrad_extent
+    tiles = math.prod(tiling.grid(m, n)), math.prod(tiling.grid(n, m))
     is_transposed = tiles[1] < tiles[0] and task.w.count <= _MOST_TRANSPOSED
     iterations, fewer = ceil_div(task.problem.output_pixels, SUBTILE_ROWS), 0
     for waves in (1, 2, 3):
@@ -124,6 +125,10 @@ class _Estimates:
     @derived
     def _functor(self) -> Functor | None:
         return functor_for(self.task.epilogue, self.task.output.dtype)
+
+    @derived
+    def wgrad_extent(self) -> tuple[int, int]:
+        return wgrad_extent(self.task, False)
 
     @derived
     def _wgrad(self) -> WgradTraffic:
@@ -219,7 +224,8 @@ class PixelRoute(Route):
     def may_lose(self, task: Task) -> bool:
         """The 2.x kernels have narrower tiles, write any channels, and need no phases."""
         has_phases = task.kind is Pass.DGRAD and task.problem.is_strided
-        is_narrow = min(task.problem.c, task.problem.k) <= SUBTILE_ROWS // 2
+        c, k, half = task.problem.c, task.problem.k, SUBTILE_ROWS // 2
+        is_narrow = min(c, k) < half if task.kind is Pass.WGRAD else task.output.shape[-1] <= half
         return is_narrow or task.output.is_ragged or has_phases
 
     def add(self, draft: Draft, task: Task) -> None:

@@ -60,13 +60,10 @@ class HopperSpec(EpilogueSpec):
     most_stages: int | None = None  # by default as many as fit
 
     family = "hopper"
+    interface = 5
     may_measure = True
     build_seconds = 10
     build_bytes = 2**30
-
-    @property
-    def interface(self) -> int:
-        return 5 if self.kind is Pass.WGRAD else 4
 
     @cached_property
     def depth(self) -> int:
