@@ -175,7 +175,9 @@ class Movement(Protocol):
 
     def add_copy(self, draft: Draft, source: View | None, target: View) -> None: ...
 
-    def add_sum(self, draft: Draft, source: View, target: View) -> None: ...
+    def add_sum(
+        self, draft: Draft, source: View, target: View, partitioned: bool = False
+    ) -> None: ...
 
 
 class Draft:

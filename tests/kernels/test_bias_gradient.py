@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import cutlass_conv as cc
+from cutlass_conv.devices.base import DeviceInfo
+from cutlass_conv.generator.arch import get_arch
 from cutlass_conv.ops.context import override
+from cutlass_conv.ops.convolution import BACKWARD
+from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.planning.request import Options
 from cutlass_conv.problem import DType
 from cutlass_conv.tools.check.exactness import Case, fp32_as
@@ -75,7 +79,7 @@ def own_passes(case, arch, options):
         (upsampling((2, 32, 150), 16, 16, 8, 4), 0),
         (upsampling((1, 24, 3, 4, 5), 8, 2, 2, layouts=NHWC), 0),  # over patches
         (upsampling((1, 24, 3, 4, 5), 6, 2, 2), 0),
-        (upsampling((2, 24, 9, 11), 40, 3, 2), 1),  # no two taps reach the last row
+        (upsampling((2, 24, 2, 2), 40, 4, 2), 1),  # most of it is border
         (upsampling((2, 24, 9, 11), 40, 1, 2, 0, 1), 1),  # no tap reaches every other one
         (upsampling((2, 24, 9, 11), 40, 3, 2, 2, 1, dilation=(2, 2)), 1),
         (upsampling((1, 24, 3, 4, 5), 8, 2, 2, 0, 1, layouts=NHWC), 1),
@@ -86,9 +90,29 @@ def test_a_transposed_layer_sums_the_taps_of_one_stride(arch, kernel, case, pass
     assert min(1, own_passes(case, arch, Options(frozenset([kernel]), max_bytes=limit))) == passes
 
 
-def test_a_transposed_layer_with_groups():
-    case = upsampling((2, 28, 9, 9), 21, 4, 2, 1, groups=7)
-    assert own_passes(case, "sm_80", Options(frozenset([MMA]))) == 0
+@pytest.mark.parametrize(("arch", "kernel"), [("sm_80", MMA), ("sm_90", WGMMA)])
+@pytest.mark.parametrize(
+    ("case", "borders"),
+    [
+        (upsampling((2, 32, 150), 21, 16, 8, layouts=NCHW), 1),
+        (upsampling((9, 24, 17, 19), 40, 3, 2), 2),
+        (upsampling((2, 24, 17, 19), 40, 5, 2, 1), 2),
+    ],
+)
+def test_only_the_border_that_those_taps_miss_is_read_again(arch, kernel, case, borders):
+    options = Options(frozenset([kernel]))
+    assert own_passes(case, arch, options) == borders
+    (x, w, dy, _), info = case.operands("meta"), DeviceInfo.typical(get_arch(arch))
+    with override(options):
+        plan = OPERATORS[BACKWARD].plan(info, dy, x, w, *case.geometry, [False, True, True], "")
+    read = sum(step.work.bytes for step in plan.steps if step.kernel.name == "reduce_f16_to_f32")
+    assert 0 < read < dy.nbytes / 4
+
+
+@pytest.mark.parametrize(("padding", "passes"), [(1, 0), (0, 1)])
+def test_a_transposed_layer_with_groups(padding, passes):
+    case = upsampling((2, 28, 40), 21, 4, 2, padding, groups=7)
+    assert own_passes(case, "sm_80", Options(frozenset([MMA]))) == passes
 
 
 @pytest.mark.parametrize(

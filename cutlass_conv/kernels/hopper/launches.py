@@ -42,7 +42,8 @@ def bias_sums(
     """As `BiasPartials` describes them."""
     rows, columns = tiling.grid(*wgrad_extent(task, is_transposed))
     tiles = rows * tiling.tiles_in_cluster if is_transposed != task.sums_x else columns
-    pitch = round_up(task.x.shape[-1], SUBTILE_ROWS) if task.sums_x else task.y.shape[-1]
+    dy, step = (task.x, SUBTILE_ROWS) if task.sums_x else (task.y, task.y.dtype.vector)
+    pitch = round_up(dy.shape[-1], step)
     partials = bias_partials(draft, task, partitions * tiles, pitch)
     return partials and partials.split(0, partitions)
 

@@ -302,7 +302,7 @@ class DirectWgradRoute(PixelRoute):
         if others or part.w.flat_stride(1, -2) is None or w.span >= limit:
             raise Declined("one launch cannot store all of the filter")
         tiling = Tiling(self.kernel, self.splits, True) if self.splits > 1 else self.tiling
-        bias = bias_sums(draft, tiling, part, self.splits)
+        bias = bias_sums(draft, tiling, task, self.splits)
         launch_wgrad(
             draft, tiling, replace(part, bias_gradient=bias) if part.bias_gradient else part
         )
@@ -327,8 +327,7 @@ class WgradRoute(PixelRoute):
         matrix = (problem.taps * c, k) if self.is_transposed else (k, problem.taps * c)
         shape = (len(parts) * splits, *matrix)
         partials = draft.temporary("partial sums", problem.dtype.accumulator, shape)
-        whole = replace(parts[0], problem=problem) if len(parts) > 1 else parts[0]
-        bias = bias_sums(draft, self.tiling, whole, shape[0], self.is_transposed)
+        bias = bias_sums(draft, self.tiling, task, shape[0], self.is_transposed)
         for part in with_partials(parts, [splits] * len(parts), partials, bias):
             launch_wgrad(draft, self.tiling, part, self.is_transposed)
         draft.sum(self._as_filters(partials, task.w, k, c), task.w)

@@ -7,12 +7,10 @@ from collections.abc import Collection, Iterator
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.kernels.movement.launches import add_sum
 from cutlass_conv.kernels.movement.spec import CopySpec, ReduceSpec
+from cutlass_conv.planning.bias import partitions_of
 from cutlass_conv.planning.plan import Draft, Route
 from cutlass_conv.planning.request import AnyTask, BiasGradient, LayoutCopy, Task
 from cutlass_conv.planning.views import View
-from cutlass_conv.problem import ceil_div
-
-_FEWEST_PIXELS = 256  # in a partition
 
 
 def routes(task: AnyTask, info: DeviceInfo, names: Collection[str]) -> Iterator[Route]:
@@ -55,7 +53,7 @@ class BiasRoute(Route):
         source = next(copies, task.source).narrow(-1, 0, channels)
 
         parts = _countable(source, draft.options.max_bytes)
-        each = min(2 * draft.info.sm_count, ceil_div(parts[0].count // channels, _FEWEST_PIXELS))
+        each = partitions_of(draft, parts[0])
         shape = (len(parts) * each, channels)
         partials = draft.temporary("partial sums", source.dtype.accumulator, shape)
         for i, part in enumerate(parts):
