@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from cutlass_conv.compat import RENAMED_ATTRIBUTES
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
 _KEY = "cutlass_conv"
 
 

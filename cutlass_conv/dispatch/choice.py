@@ -18,6 +18,7 @@ from cutlass_conv.generator.bundle import Prebuilt, prebuilt_kernels
 from cutlass_conv.kernels import registry
 from cutlass_conv.kernels.common.functor import general_name
 from cutlass_conv.kernels.movement import launches as movement
+from cutlass_conv.planning import staging
 from cutlass_conv.planning.cost import Work, touched_bytes
 from cutlass_conv.planning.plan import Adapted, Declined, Draft, Plan, Route, Step
 from cutlass_conv.planning.request import AnyTask, Options, Request, Task
@@ -138,8 +139,8 @@ def _typical_route(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Ro
     routes = own + rivals
     # Estimates leave out copies and adaptations, so they compare only routes that need the same.
     is_estimated = all(one.estimate and not isinstance(one, Adapted) for one in routes)
-    if rivals and isinstance(task, Task):
-        is_estimated &= all(view.is_aligned(view.dtype.vector) for view in (task.x, task.y))
+    if rivals and isinstance(task, Task) and staging.may_copy(task):
+        is_estimated = False
     if prebuilt.is_bundle or not (own and (is_estimated or len(routes) == 1)):
         tried = _cheapest(_draft(request, info, prebuilt), routes, task, prebuilt)
         return tried.route if tried and tried.route in own else None

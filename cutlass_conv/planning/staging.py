@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -35,6 +36,13 @@ def stage_activation(
     draft.note_copy(view, reason)
     draft.staged[view, groups, padded] = staged
     return staged
+
+
+def may_copy(task: Task) -> bool:
+    """Whether a route may have to copy an activation, or to fill pixels that no tap reaches."""
+    axes = task.problem.axes if task.kind is Pass.DGRAD else ()
+    has_gaps = any(a.taps < a.stride or math.gcd(a.stride, a.dilation) > 1 for a in axes)
+    return has_gaps or not all(view.is_aligned(view.dtype.vector) for view in (task.x, task.y))
 
 
 def as_if_staged(task: Task, align: int) -> Task:

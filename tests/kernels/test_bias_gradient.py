@@ -109,6 +109,19 @@ def test_only_the_border_that_those_taps_miss_is_read_again(arch, kernel, case, 
     assert 0 < read < dy.nbytes / 4
 
 
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        ("mma_wgrad_f16_stem", upsampling((2, 24, 9, 11), 3, 4, 2, 1)),
+        ("depthwise_wgrad_f16", upsampling((2, 24, 9, 11), 24, 4, 2, 1, groups=24)),
+        # The planner leaves out the frames that the stride skips.
+        (MMA, Case((1, 8, 3, 5, 4), (8, 33, 1, 3, 1), (3, 1, 1), (0, 1, 0), transposed=True)),
+    ],
+)
+def test_transposed_layers_that_keep_their_own_pass(kernel, case):
+    assert own_passes(case, "sm_80", Options(frozenset([kernel]))) == 1
+
+
 @pytest.mark.parametrize(("padding", "passes"), [(1, 0), (0, 1)])
 def test_a_transposed_layer_with_groups(padding, passes):
     case = upsampling((2, 28, 40), 21, 4, 2, padding, groups=7)
@@ -127,6 +140,17 @@ def test_a_transposed_layer_with_groups(padding, passes):
 @pytest.mark.parametrize("case", [DENSE, upsampling((2, 72, 5, 6), 41, 4, 2, 1)])
 def test_cuda_cores_and_turing_sum_it_too(arch, dtype, case):
     assert own_passes(replace(case, dtype=dtype), arch, Options()) == 0
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_long_sum_on_cuda_cores_loses_little_and_keeps_an_infinity(transposed):
+    x, w, dy = torch.ones(2, 8, 96, 96), torch.ones(8, 8, 1, 1), torch.full((2, 8, 96, 96), 0.1)
+    dy[0, 3, 5, 5] = torch.inf
+    with fp32_as(DType.F32), few_sms(1, None, "sm_80") as device:
+        geometry = [1, 1], [0, 0], [1, 1], transposed, [0, 0], 1
+        tensors = (t.to(device) for t in (dy, x, w))
+        *_, db = cc.convolution_backward(*tensors, [8], *geometry, [False, True, True])
+    torch.testing.assert_close(db.cpu().double(), dy.double().sum((0, 2, 3)), rtol=3e-7, atol=0)
 
 
 @pytest.mark.slow

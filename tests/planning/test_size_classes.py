@@ -123,6 +123,22 @@ def test_a_later_familys_win_at_the_typical_size_costs_no_build_elsewhere():
     assert [plan.stages[0].kernel.family for plan in plans] == ["mma", "hopper"]
 
 
+@pytest.mark.parametrize(
+    ("case", "result"),
+    [
+        (Case((2, 48, 132, 210), (48, 24, 1, 1), (2,), transposed=True), "output"),
+        (Case((2, 256, 50, 50), (256, 256, 3, 3), (2,), (1,)), "grad_input"),
+        (Case((32, 64, 28, 28), (100, 64, 1, 1)), "output"),
+        (Case((64, 3, 35, 35), (255, 3, 3, 3), padding=(1,)), "output"),
+    ],
+    ids=["gaps", "phases", "ragged", "ragged stem"],
+)
+def test_a_class_asks_the_later_family_where_it_wins(case, result):
+    request = request_for(case, result, H100.arch)
+    assert typical_task(request.tasks[0], H100.sm_count)
+    assert choose(request, H100).stages[0].kernel.name.startswith("mma_")
+
+
 def test_a_new_class_drafts_only_the_route_that_it_takes(monkeypatch):
     forget()
     monkeypatch.setattr(choice, "_cheapest", None)

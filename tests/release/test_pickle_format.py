@@ -143,7 +143,7 @@ def test_private_names_and_sentences_are_noticed():
 def test_a_later_version_is_refused(name, monkeypatch):
     model = KINDS[name]()
     with monkeypatch.context() as patch:
-        patch.setattr(pickling, "PICKLE_VERSION", 3)
+        patch.setattr(pickling, "PICKLE_VERSION", 4)
         data = pickle.dumps(model)
-    with pytest.raises(RuntimeError, match=r"pickled in format 3.*upgrade cutlass_conv"):
+    with pytest.raises(RuntimeError, match=r"pickled in format 4.*upgrade cutlass_conv"):
         pickle.loads(data)

@@ -53,7 +53,7 @@ class _Walks(NamedTuple):
 
 
 _THOROUGH = _Walks(((5, 1), (2, 5)), tuple(filter(any, product((-1, 0, 1), repeat=2))))
-# For the class of a small filter. It tries a third as many, and loses less than refitting does.
+# For the class of a 3x3 filter. It tries a third as many, and loses less than refitting does.
 _QUICK = _Walks(((5, 1),), ((-1, 0), (0, -1), (0, 1), (1, 0)))
 
 
@@ -97,7 +97,7 @@ def best_tiling(kernel: DepthwiseSpec, problem: Problem, info: DeviceInfo) -> Ch
     """
     side = max(axis.taps for axis in problem.axes)
     typical = typical_problem(problem, info.sm_count) if side <= PATCH_COLUMNS else None
-    walks = _QUICK if side <= _FEW_TAPS else _THOROUGH
+    walks = _QUICK if side == _FEW_TAPS and problem.k_per_group == 1 else _THOROUGH
     tilings = _refitted(search(kernel, typical, info, walks).tiling, problem) if typical else ()
     if tiling := next(filter(_fits, tilings), None):
         _, choice = _ranked(tiling, problem, info)

@@ -26,7 +26,6 @@ from cutlass_conv.kernels.hopper.spec import SUBTILE_ROWS, HopperSpec, custom_sp
 from cutlass_conv.kernels.hopper.tiling import Gemm, Tiling, Traffic
 from cutlass_conv.kernels.movement.launches import filter_sum_rank
 from cutlass_conv.planning import planar, staging
-from cutlass_conv.planning.cost import Work
 from cutlass_conv.planning.flattening import can_flatten, flattened, kernel_problem
 from cutlass_conv.planning.grouping import STEM_CHANNELS
 from cutlass_conv.planning.plan import Declined, Draft, Route
@@ -116,7 +115,6 @@ class _Estimates:
     def __init__(self, task: Task, info: DeviceInfo) -> None:
         self.task, self.info = task, info
         self._gemms: list[tuple[Gemm, Traffic]] = []
-        self._filling = 0.0  # of the pixels that no phase writes
 
     @derived
     def _staged(self) -> Task:
@@ -141,9 +139,7 @@ class _Estimates:
         if not self._gemms:  # they are the same for every tile
             parts = phases(task) if task.kind is Pass.DGRAD and task.problem.is_strided else [task]
             self._gemms = [pixel_gemm(tiling.kernel, part) for part in parts]
-            if sum([part.x.count for part in parts]) < task.x.count:
-                self._filling = Work(task.x.count * task.x.dtype.size).rank(self.info)
-        rank = self._filling
+        rank = 0.0
         for gemm, traffic in self._gemms:
             rank += tiling.rank(gemm, traffic, self.info)
         return rank

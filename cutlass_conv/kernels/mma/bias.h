@@ -142,7 +142,9 @@ class ReadingByLane : public Iterator {
   }
 };
 
-// It has the members of `SummingFragments`. The last accumulator says whether this warp writes.
+// It has the members of `SummingFragments`. A partition may have 100,000 terms, so a line has three
+// accumulators: the sum of a few steps, their total, and what that has lost to rounding, as in
+// Kahan's summation. The last accumulator says whether this warp writes.
 template <class Product, bool kIsOfB>
 struct SummingByLane : Product {
   using Products = typename Product::FragmentC;
@@ -156,9 +158,12 @@ struct SummingByLane : Product {
   using IteratorB = std::conditional_t<kIsOfB, Reader, typename Product::IteratorB>;
   using FragmentA = typename IteratorA::Fragment;
   using FragmentB = typename IteratorB::Fragment;
-  using FragmentC = cutlass::Array<Sum, kFirst + Reader::kEach + 1>;
+  static constexpr int kLast = kFirst + 3 * Reader::kEach;
+  using FragmentC = cutlass::Array<Sum, kLast + 1>;
   using TransformedFragmentA = FragmentA;
   using TransformedFragmentB = FragmentB;
+
+  int step = 0;  // in an iteration of the mainloop, which is unrolled, so the compiler knows it
 
   CUTLASS_DEVICE void transform(FragmentA& to_a, FragmentB& to_b, const FragmentA& a,
                                 const FragmentB& b) const {
@@ -166,16 +171,23 @@ struct SummingByLane : Product {
   }
 
   CUTLASS_DEVICE void operator()(FragmentC& d, const FragmentA& a, const FragmentB& b,
-                                 const FragmentC& c) const {
+                                 const FragmentC& c) {
     d = c;
     Products& products = reinterpret_cast<Products&>(d);
     Product::operator()(products, a, b, products);
+    const bool is_first = step == 0, is_last = step == Product::Shape::kK - 1;
+    step = is_last ? 0 : step + 1;
 #pragma unroll
     for (int i = 0; i < Reader::kEach; ++i) {
+      Sum &part = d[kFirst + 3 * i], &total = d[kFirst + 3 * i + 1], &lost = d[kFirst + 3 * i + 2];
       if constexpr (kIsOfB) {
-        d[kFirst + i] += b.lines[i];
+        part = (is_first ? lost : part) + b.lines[i];
       } else {
-        d[kFirst + i] += a.lines[i];
+        part = (is_first ? lost : part) + a.lines[i];
+      }
+      if (is_last) {
+        const Sum next = total + part;
+        lost = isfinite(next) ? part - (next - total) : 0, total = next;
       }
     }
   }
@@ -183,7 +195,7 @@ struct SummingByLane : Product {
   static CUTLASS_DEVICE FragmentC start(int warp, int) {
     FragmentC sums;
     sums.clear();
-    sums[kFirst + Reader::kEach] = warp == 0;
+    sums[kLast] = warp == 0;
     return sums;
   }
 
@@ -191,7 +203,7 @@ struct SummingByLane : Product {
 #pragma unroll
     for (int i = 0; i < Reader::kEach; ++i) {
       const int line = 32 * i + threadIdx.x % 32;
-      if (sums[kFirst + Reader::kEach] && line < min(lines, kLines)) to[line] = sums[kFirst + i];
+      if (sums[kLast] && line < min(lines, kLines)) to[line] = sums[kFirst + 3 * i + 1];
     }
   }
 };

@@ -22,8 +22,9 @@ from cutlass_conv.quant.inference.convolution import RANGED, narrow_convolution,
 from cutlass_conv.quant.inference.encoding import STORED_AS, encoding_of, pack, per_filter, unpack
 from cutlass_conv.quant.inference.read_only import FROZEN, read_only
 
-# The version of the `state_dict`: what the buffers mean, and how `codes` is packed.
-FORMAT_VERSION = 1
+# The version of the `state_dict`: what the buffers mean, and how `codes` is packed. A layer with a
+# zero point has the second, so that a loader that drops unknown keys cannot lose it unseen.
+FORMAT_VERSION, _WITH_OFFSET = 1, 2
 _OPTIONAL = "input_limits", "input_offset", "offset_bias"  # a checkpoint says which a layer has
 
 
@@ -34,6 +35,7 @@ class NarrowConv(Versioned, nn.Module):
     codes: Tensor
     weight_scale: Tensor
     input_scale: Tensor
+    format_version: Tensor
     bias: Tensor | None
     input_limits: Tensor | None  # where a trained format saturates, if the codes reach further
     input_offset: Tensor | None  # the value that code 0 stands for, if it is not zero
@@ -104,18 +106,20 @@ class NarrowConv(Versioned, nn.Module):
             self.register_buffer("sum_range", None, persistent=False)
 
     def spread_codes(self, low: float, high: float) -> None:
-        """Spread all the codes over `low` to `high`, with one of them for zero, if that makes finer
-        steps. The kernels pad with code 0, so a layer that pads with zeros stays as it is."""
-        pads = self.padding_mode == "zeros" and any(self._border)
+        """Spread all the codes over `low` to `high`, with one of them for zero.
+
+        The kernels pad with code 0, so a layer that pads with zeros stays as it is.
+        """
+        if self.padding_mode == "zeros" and any(self._border):
+            return
         low, high, codes = min(low, 0), max(high, 0), torch.iinfo(self.codes.dtype)
         steps = codes.max - codes.min
         scale, below = min(
             (max(-low / max(below, 1), high / max(steps - below, 1)), below)
             for below in range(low < 0, steps + 1 - (high > 0))
         )
-        if pads or not torch.finfo(torch.float32).tiny < scale < float(self.input_scale):
-            return
-        self.input_scale.fill_(scale)
+        self.format_version.fill_(_WITH_OFFSET)
+        self.input_scale.fill_(max(scale, torch.finfo(torch.float32).tiny))
         self.input_offset = self.input_scale * -(codes.min + below)
         self.offset_bias = self.codes.flatten(1).sum(1) * self.weight_scale * self.input_offset
 
@@ -239,8 +243,17 @@ class NarrowConv(Versioned, nn.Module):
         metadata, *_, errors = args
         given: list[str] = []
         version = state_dict.get(f"{prefix}format_version")
-        if version is not None and not version.is_meta and version.item() != FORMAT_VERSION:
-            given.append(f"{prefix}format_version is {version.item()}, not {FORMAT_VERSION}")
+        found = None if version is None or version.is_meta else version.item()
+        has_offset = f"{prefix}input_offset" in state_dict
+        if found in (FORMAT_VERSION, _WITH_OFFSET) and has_offset != (found == _WITH_OFFSET):
+            errors.append(
+                f"{prefix}format_version is {found}, so there must be {'no' if has_offset else 'an'} "
+                f"{prefix}input_offset. Load the checkpoint into a model that was calibrated with "
+                f"asymmetric={not has_offset}."
+            )
+            return
+        if found not in (None, FORMAT_VERSION, _WITH_OFFSET):
+            given.append(f"{prefix}format_version is {found}, not 1 or 2")
         for name, ours in self.named_buffers(recurse=False):
             if (theirs := state_dict.get(prefix + name, ours)).dtype is not ours.dtype:
                 given.append(f"{prefix}{name} is {theirs.dtype}, not {ours.dtype}")

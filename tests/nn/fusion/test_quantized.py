@@ -175,6 +175,12 @@ def test_zero_points_change_no_result(wiring):
     assert_same(fuse(ranged(model, "c", "d"), x), model, x, tolerance=0)
 
 
+def test_layers_with_one_scale_and_two_zero_points_share_no_codes():
+    model, x = unsigned(network(read_twice, c=layer(16, 16, 3, INT8, STEP / 4)), "d"), photos()
+    assert model.c.input_scale == model.d.input_scale
+    assert_same(fuse(ranged(model, "c", "d"), x), model, x, tolerance=0)
+
+
 def test_skips_and_shortcuts_beside_a_zero_point():
     def skip(m, y):
         bias = m.d.bias.view(-1, 1, 1)

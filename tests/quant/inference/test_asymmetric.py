@@ -43,7 +43,9 @@ def test_the_codes_span_the_lowest_input_to_the_highest(layer, below):
     assert small.bias is layer.bias is None or torch.equal(small.bias, layer.bias)
 
 
-@pytest.mark.parametrize(("low", "high"), [(-1e-9, 3), (-0.17, 5), (-4, 1e-9), (-1, 3), (2, 3)])
+@pytest.mark.parametrize(
+    ("low", "high"), [(-1e-9, 3), (-0.17, 5), (-4, 1e-9), (-1, 3), (2, 3), (-2, 2)]
+)
 def test_zero_has_a_code_and_no_calibrated_value_saturates(low, high):
     layer = nn.Conv2d(1, 1, 1, bias=False)
     layer.weight.data.fill_(1)
@@ -54,12 +56,12 @@ def test_zero_has_a_code_and_no_calibrated_value_saturates(low, high):
     assert small(0 * x).abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("case", ["padded", "symmetric", "trained"])
+@pytest.mark.parametrize("case", ["padded", "trained"])
 def test_layers_that_stay_symmetric(case):
     layer = nn.Conv2d(8, 8, 3, padding=int(case == "padded"))
     if case == "trained":
         cc.convert(layer, precision=Precision(input=FixedPoint(8, 5)))
-    x = batch(layer, -2 * (case == "symmetric"), 2)
+    x = batch(layer, 0, 2)
     small = calibrate(layer, [x], asymmetric=True)
     assert small.input_offset is None
     assert torch.equal(small(x), calibrate(layer, [x])(x))
@@ -82,6 +84,23 @@ def test_a_checkpoint_says_whether_a_layer_has_a_zero_point():
     del (state := small.state_dict())["offset_bias"]
     with pytest.raises(RuntimeError, match=r"Missing key.*offset_bias"):
         plain.load_state_dict(state)
+
+
+def test_a_loader_that_takes_only_the_keys_it_knows_cannot_lose_a_zero_point():
+    """As a distributed checkpoint is loaded."""
+    layer, x = LAYERS[0], batch(LAYERS[0], 0, 1)
+    saved = calibrate(layer, [x], asymmetric=True).state_dict()
+    plain, other = (calibrate(layer, [batch(layer, -1, 1)], asymmetric=on) for on in (False, True))
+    assert other.state_dict().keys() == saved.keys()
+    with pytest.raises(RuntimeError, match="calibrated with asymmetric=True"):
+        plain.load_state_dict({key: saved[key] for key in plain.state_dict()}, strict=False)
+
+
+def test_the_range_bounds_both_ends():
+    layer, x = LAYERS[0], batch(LAYERS[0], -1, 1)
+    x.view(-1)[:2] = torch.tensor([-50, 100])
+    small = calibrate(layer, [x], input_range="percentile", percentile=99, asymmetric=True)
+    assert 1.9 < 255 * small.input_scale < 2.1
 
 
 def test_it_exports_and_compiles():

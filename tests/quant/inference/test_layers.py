@@ -99,8 +99,8 @@ def test_copies_and_checkpoints_give_the_same_results(dtype):
 def test_a_checkpoint_of_another_format_is_refused():
     model, x = small_model()
     state, y = model.state_dict(), model(x)
-    with pytest.raises(RuntimeError, match="format_version is 2, not 1"):
-        model.load_state_dict(state | {"0.format_version": torch.tensor(2)})
+    with pytest.raises(RuntimeError, match="format_version is 3, not 1 or 2"):
+        model.load_state_dict(state | {"0.format_version": torch.tensor(3)})
     with pytest.raises(RuntimeError, match=r"weight_scale is torch\.float16"):
         model.load_state_dict(state | {"0.weight_scale": state["0.weight_scale"].half()})
     with pytest.raises(RuntimeError, match=r"codes is torch\.uint8, not torch\.int8"):
