@@ -247,9 +247,9 @@ class NarrowConv(Versioned, nn.Module):
         has_offset = f"{prefix}input_offset" in state_dict
         if found in (FORMAT_VERSION, _WITH_OFFSET) and has_offset != (found == _WITH_OFFSET):
             errors.append(
-                f"{prefix}format_version is {found}, so there must be {'no' if has_offset else 'an'} "
-                f"{prefix}input_offset. Load the checkpoint into a model that was calibrated with "
-                f"asymmetric={not has_offset}."
+                f"{prefix}format_version is {found}, but input_offset is "
+                f"{'there' if has_offset else 'missing'}. Load the checkpoint into a model that "
+                f"was calibrated with asymmetric={not has_offset}."
             )
             return
         if found not in (None, FORMAT_VERSION, _WITH_OFFSET):
