@@ -123,7 +123,7 @@ def _by_size_class(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Pl
     return draft.finish()
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=4096)
 def _typical_route(request: Request, info: DeviceInfo, prebuilt: Prebuilt) -> Route | None:
     """The best of the first family that offers any, for a request's one task.
 

@@ -8,11 +8,12 @@ import torch
 import cutlass_conv as cc
 from cutlass_conv.devices.base import DeviceInfo
 from cutlass_conv.generator.arch import get_arch
+from cutlass_conv.kernels.mma.spec import Iterator, implicit_gemm_kernels
 from cutlass_conv.ops.context import override
 from cutlass_conv.ops.convolution import BACKWARD
 from cutlass_conv.ops.operator import OPERATORS
 from cutlass_conv.planning.request import Options
-from cutlass_conv.problem import DType
+from cutlass_conv.problem import DType, Pass
 from cutlass_conv.tools.check.exactness import Case, fp32_as
 from tests.support import assert_exact, few_sms, kernels
 
@@ -140,6 +141,18 @@ def test_a_transposed_layer_with_groups(padding, passes):
 @pytest.mark.parametrize("case", [DENSE, upsampling((2, 72, 5, 6), 41, 4, 2, 1)])
 def test_cuda_cores_and_turing_sum_it_too(arch, dtype, case):
     assert own_passes(replace(case, dtype=dtype), arch, Options()) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_80", DType.F16), ("sm_80", DType.TF32), ("sm_75", DType.F16)]
+)
+def test_the_warps_of_every_tile_share_out_the_sums(arch, dtype):
+    cases = DENSE, upsampling((2, 200, 5, 6), 72, 4, 2, 1), upsampling((2, 8, 5, 6), 72, 2, 2)
+    for kernel in implicit_gemm_kernels(get_arch(arch), dtype, Pass.WGRAD):
+        for case in cases * (kernel.iterator is Iterator.OPTIMIZED):
+            options = Options(frozenset([kernel.name]))
+            assert own_passes(replace(case, dtype=dtype), arch, options) == 0
 
 
 @pytest.mark.parametrize("transposed", [False, True])

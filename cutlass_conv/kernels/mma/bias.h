@@ -15,29 +15,46 @@ struct LineSums {
   int64_t is_of_b, count;
 };
 
-// On tensor cores there are two sums for each 16 lines, and last the bits that say which of those
-// this warp takes. 16-bit lines are multiplied with ones. In TF32 that would round them, so they
-// are added first, and each lane of four then has a part of the sum.
-template <class Product, bool kIsOfB>
+// On tensor cores a part is 16 lines. `kAlike` warps of a block have the same ones, and are
+// `kApart` from each other. So of that many parts a warp takes one at most, and has two sums for
+// it. Last come the bits that say which parts it takes. 16-bit lines are multiplied with ones. In
+// TF32 that would round them, so they are added first, and each lane of four then has a part of the
+// sum.
+template <class Product, bool kIsOfB, int kAlike, int kApart>
 struct SummingFragments : Product {
   using Arch = typename Product::ArchMmaOperator;
   using Products = typename Product::FragmentC;
   static constexpr int kLines = kIsOfB ? Product::Shape::kN : Product::Shape::kM;
-  static constexpr int kParts = kLines / 16, kFirst = Products::kElements;
+  static constexpr int kParts = kLines / 16, kSums = 2 * ((kParts + kAlike - 1) / kAlike);
+  static constexpr int kFirst = Products::kElements, kLast = kFirst + kSums;
   static constexpr bool kIsTf32 = sizeof(typename Product::ElementA) == 4;
-  using FragmentC = cutlass::Array<float, kFirst + 2 * kParts + 1>;
+  // Its mainloop also holds the next tile in registers, and would spill round a branch.
+  static constexpr bool kIsTuring = !kIsTf32 && Arch::Shape::kK == 8;
+  using FragmentC = cutlass::Array<float, kLast + 1>;
 
   using ConvertedA = typename Product::TransformedFragmentA;
   struct WithLines : ConvertedA {
-    float lines[2 * kParts];
+    float lines[kSums];
   };
   using TransformedFragmentA = std::conditional_t<kIsTf32, WithLines, ConvertedA>;
 
-  // Which of a fragment's registers is number `i` of those that A would have for 16 of the lines.
+  // Which of a fragment's registers is number `i` of those that A would have for a part.
   // A's alternate between two sets of 8 lines, and B has one set after the other.
   static constexpr int kRegisters = sizeof(typename Arch::FragmentA) / 4;
   static constexpr CUTLASS_HOST_DEVICE int place(int part, int i) {
     return part * kRegisters + (kIsOfB ? i % 2 * (kRegisters / 2) + i / 2 : i);
+  }
+
+  // Of the parts from `first` on, what `of` gives for the one that this warp may take.
+  template <class Function>
+  static CUTLASS_DEVICE auto of_own_part(int first, Function of) {
+    auto found = of(first);
+#pragma unroll
+    for (int i = 1; i < kAlike && first + i < kParts; ++i) {
+      const auto other = of(first + i);
+      found = threadIdx.x / 32 / kApart % kAlike == i ? other : found;
+    }
+    return found;
   }
 
   CUTLASS_DEVICE void transform(TransformedFragmentA& to_a,
@@ -48,8 +65,10 @@ struct SummingFragments : Product {
     if constexpr (kIsTf32) {
       const float* all = kIsOfB ? reinterpret_cast<const float*>(&b) : a.data();
 #pragma unroll
-      for (int i = 0; i < 2 * kParts; ++i) {
-        to_a.lines[i] = all[place(i / 2, i % 2)] + all[place(i / 2, i % 2 + 2)];
+      for (int i = 0; i < kSums; ++i) {
+        to_a.lines[i] = of_own_part(i / 2 * kAlike, [&](int part) {
+          return all[place(part, i % 2)] + all[place(part, i % 2 + 2)];
+        });
       }
     }
   }
@@ -61,17 +80,18 @@ struct SummingFragments : Product {
     Products& products = reinterpret_cast<Products&>(d);
     Product::operator()(products, a, b, products);
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      float* sums = d.data() + kFirst + 2 * part;
+    for (int i = 0; i < kSums; i += 2) {
+      float* sums = d.data() + kFirst + i;
       if constexpr (kIsTf32) {
-        sums[0] += a.lines[2 * part], sums[1] += a.lines[2 * part + 1];
-      } else if (takes(d, part)) {
+        sums[0] += a.lines[i], sums[1] += a.lines[i + 1];
+      } else if (kIsTuring || takes(d, i / 2 * kAlike, kAlike)) {
         const auto* all =
             kIsOfB ? reinterpret_cast<const uint32_t*>(&b) : reinterpret_cast<const uint32_t*>(&a);
         typename Arch::FragmentA lines;
 #pragma unroll
-        for (int i = 0; i < kRegisters; ++i) {
-          reinterpret_cast<uint32_t*>(&lines)[i] = all[place(part, i)];
+        for (int j = 0; j < kRegisters; ++j) {
+          reinterpret_cast<uint32_t*>(&lines)[j] =
+              of_own_part(i / 2 * kAlike, [&](int part) { return all[place(part, j)]; });
         }
         typename Arch::FragmentB ones;
         typename Arch::FragmentC own;
@@ -82,8 +102,9 @@ struct SummingFragments : Product {
     }
   }
 
-  static CUTLASS_DEVICE bool takes(const FragmentC& sums, int part) {
-    return __float_as_int(sums[kFirst + 2 * kParts]) >> part & 1;
+  // Whether this warp takes one of `count` parts from `first` on.
+  static CUTLASS_DEVICE bool takes(const FragmentC& sums, int first, int count = 1) {
+    return __float_as_int(sums[kLast]) >> first & ((1 << count) - 1);
   }
 
   // So many `warps` have the same lines, and this is number `warp` of them.
@@ -93,7 +114,7 @@ struct SummingFragments : Product {
     for (int part = 0; part < kParts; ++part) bits |= (part % warps == warp) << part;
     FragmentC sums;
     sums.clear();
-    sums[kFirst + 2 * kParts] = __int_as_float(bits);
+    sums[kLast] = __int_as_float(bits);
     return sums;
   }
 
@@ -101,7 +122,7 @@ struct SummingFragments : Product {
   static CUTLASS_DEVICE void write(const FragmentC& sums, float* to, int lines) {
 #pragma unroll
     for (int i = 0; i < 2 * kParts; ++i) {
-      float total = sums[kFirst + i];
+      float total = sums[kFirst + i / 2 / kAlike * 2 + i % 2];
       if constexpr (kIsTf32) {
         total += __shfl_xor_sync(~0u, total, 1);
         total += __shfl_xor_sync(~0u, total, 2);
@@ -208,12 +229,15 @@ struct SummingByLane : Product {
   }
 };
 
-template <class Policy, bool kIsOfB>
+template <class Shape, class Policy, bool kIsOfB>
 struct LineSumsPolicy : Policy {
   using Product = typename Policy::Operator;
+  static constexpr int kAlike =
+      kIsOfB ? Shape::kM / Product::Shape::kM : Shape::kN / Product::Shape::kN;
   using Operator = std::conditional_t<
       std::is_same_v<typename Product::OperatorClass, cutlass::arch::OpClassSimt>,
-      SummingByLane<Product, kIsOfB>, SummingFragments<Product, kIsOfB>>;
+      SummingByLane<Product, kIsOfB>,
+      SummingFragments<Product, kIsOfB, kAlike, kIsOfB ? 1 : Shape::kM / Product::Shape::kM>>;
 };
 
 // A mainloop with one of those for its warp-level product.
@@ -227,7 +251,8 @@ struct WithLineSums<cutlass::conv::threadblock::ImplicitGemmMultistage<
                         Shape, A, SharedA, kCacheA, B, SharedB, kCacheB, Policy, kStages>,
                     kIsOfB> {
   using Type = cutlass::conv::threadblock::ImplicitGemmMultistage<
-      Shape, A, SharedA, kCacheA, B, SharedB, kCacheB, LineSumsPolicy<Policy, kIsOfB>, kStages>;
+      Shape, A, SharedA, kCacheA, B, SharedB, kCacheB, LineSumsPolicy<Shape, Policy, kIsOfB>,
+      kStages>;
 };
 
 template <class Shape, class A, class SharedA, class B, class SharedB, class Sum, class Layout,
@@ -235,9 +260,8 @@ template <class Shape, class A, class SharedA, class B, class SharedB, class Sum
 struct WithLineSums<cutlass::conv::threadblock::ImplicitGemmPipelined<Shape, A, SharedA, B, SharedB,
                                                                       Sum, Layout, Policy, Rest...>,
                     kIsOfB> {
-  using Type =
-      cutlass::conv::threadblock::ImplicitGemmPipelined<Shape, A, SharedA, B, SharedB, Sum, Layout,
-                                                        LineSumsPolicy<Policy, kIsOfB>, Rest...>;
+  using Type = cutlass::conv::threadblock::ImplicitGemmPipelined<
+      Shape, A, SharedA, B, SharedB, Sum, Layout, LineSumsPolicy<Shape, Policy, kIsOfB>, Rest...>;
 };
 
 }  // namespace cutlass_conv
