@@ -179,6 +179,11 @@ def output_extent(size: int, taps: int, stride: int, total_pad: int, dilation: i
     return (size + total_pad - dilation * (taps - 1) - 1) // stride + 1
 
 
+def leaves_gaps(taps: int, stride: int, dilation: int) -> bool:
+    """Whether some inputs between the windows of an axis meet no tap."""
+    return taps < stride or math.gcd(stride, dilation) > 1
+
+
 def output_size(
     input_size: Sequence[int],
     weight_size: Sequence[int],

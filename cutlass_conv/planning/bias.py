@@ -42,7 +42,7 @@ def bias_partials(draft: Draft, task: Task, rows: int, pitch: int, groups: int =
     for i, border in enumerate(borders):
         own = partials.narrow(0, rows + sum(counts[:i]), counts[i])
         own = own.narrow(2, first, target.count // groups)
-        draft.movement.add_sum(draft, border.split(-1, groups), own, partitioned=True)
+        draft.sum(border.split(-1, groups), own, partitioned=True)
 
     # Extents, with their strides in the partial sums and in the target.
     target, row = target.split(0, groups), groups * shape[2]

@@ -240,9 +240,12 @@ class Draft:
         """Copy `source` to the start of each axis of `target`. The rest, or all, gets zeros."""
         self.movement.add_copy(self, source, target)
 
-    def sum(self, source: View, target: View) -> None:
-        """Sum `source` over the leading axes that `target` lacks."""
-        self.movement.add_sum(self, source, target)
+    def sum(self, source: View, target: View, partitioned: bool = False) -> None:
+        """Sum `source` over the leading axes that `target` lacks.
+
+        If `partitioned`, `target` has a first axis more, and each index of it gets a part.
+        """
+        self.movement.add_sum(self, source, target, partitioned)
 
     def note_copy(self, view: View, reason: str) -> None:
         """An operand that is copied in parts is listed once."""

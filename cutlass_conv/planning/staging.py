@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,7 +11,7 @@ from cutlass_conv.planning.plan import Declined, Draft
 from cutlass_conv.planning.request import Task
 from cutlass_conv.planning.splitting import has_far_frames, phases
 from cutlass_conv.planning.views import View, packed_strides
-from cutlass_conv.problem import Pass, round_up
+from cutlass_conv.problem import Pass, leaves_gaps, round_up
 
 
 def stage_activation(
@@ -41,7 +40,7 @@ def stage_activation(
 def may_copy(task: Task) -> bool:
     """Whether a route may have to copy an activation, or to fill pixels that no tap reaches."""
     axes = task.problem.axes if task.kind is Pass.DGRAD else ()
-    has_gaps = any(a.taps < a.stride or math.gcd(a.stride, a.dilation) > 1 for a in axes)
+    has_gaps = any(leaves_gaps(a.taps, a.stride, a.dilation) for a in axes)
     return has_gaps or not all(view.is_aligned(view.dtype.vector) for view in (task.x, task.y))
 
 

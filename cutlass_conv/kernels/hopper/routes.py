@@ -139,10 +139,7 @@ class _Estimates:
         if not self._gemms:  # they are the same for every tile
             parts = phases(task) if task.kind is Pass.DGRAD and task.problem.is_strided else [task]
             self._gemms = [pixel_gemm(tiling.kernel, part) for part in parts]
-        rank = 0.0
-        for gemm, traffic in self._gemms:
-            rank += tiling.rank(gemm, traffic, self.info)
-        return rank
+        return sum([tiling.rank(gemm, traffic, self.info) for gemm, traffic in self._gemms])
 
     def wgrad(self, tiling: Tiling, partials: int, is_transposed: bool) -> float:
         w, gemm = self.task.w, wgrad_gemm(self._staged, tiling, partials, is_transposed)

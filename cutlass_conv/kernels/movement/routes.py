@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from cutlass_conv.devices.base import DeviceInfo
-from cutlass_conv.kernels.movement.launches import add_sum
 from cutlass_conv.kernels.movement.spec import CopySpec, ReduceSpec
 from cutlass_conv.planning.bias import partitions_of
 from cutlass_conv.planning.plan import Draft, Route
@@ -57,7 +56,7 @@ class BiasRoute(Route):
         shape = (len(parts) * each, channels)
         partials = draft.temporary("partial sums", source.dtype.accumulator, shape)
         for i, part in enumerate(parts):
-            add_sum(draft, part, partials.narrow(0, i * each, each), partitioned=True)
+            draft.sum(part, partials.narrow(0, i * each, each), partitioned=True)
         draft.sum(partials, task.output)
 
 

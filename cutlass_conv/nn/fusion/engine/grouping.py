@@ -31,6 +31,7 @@ from cutlass_conv.nn.fusion.engine.placing import is_aligned
 from cutlass_conv.nn.fusion.report import Obstacle
 from cutlass_conv.ops.operator import DTYPES
 from cutlass_conv.ops.steps import MOST_OPERANDS
+from cutlass_conv.problem import leaves_gaps
 
 _MOST_MEMBERS = 48
 
@@ -81,7 +82,7 @@ def has_unreached_pixels(node: Any) -> bool:
     """Whether no tap of a transposed convolution meets some pixels, which then get no epilogue."""
     call = Convolution(*node.args)
     axes = zip(spec(call.weight).shape[2:], call.stride, call.dilation, strict=True)
-    return call.transposed and any(k < s or math.gcd(s, d) > 1 for k, s, d in axes)
+    return call.transposed and any(leaves_gaps(*axis) for axis in axes)
 
 
 def _stored_inputs(node: fx.Node) -> Iterator[fx.Node]:
